@@ -1,0 +1,3 @@
+from cfa_ext.cli import main
+
+main()

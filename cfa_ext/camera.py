@@ -1,0 +1,134 @@
+"""A camera: a sensor and the decoder that was trained for it."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cfa_ext import store
+from cfa_ext.decoders import Decoder
+from cfa_ext.decoders.base import Framing
+from cfa_ext.decoders.precision import probe_scenes
+from cfa_ext.files import StrPath
+from cfa_ext.pattern import Pattern
+from cfa_ext.sensor import Sensor
+
+# Values may stray this far outside [0, 1], by noise or black subtraction, and are clipped.
+LOWEST, HIGHEST = -1.0, 4.0
+
+
+class Camera(nn.Module):
+    """`trained` records how the model came about: its noise range, encoding, recipe and seed."""
+
+    def __init__(self, sensor: Sensor, decoder: Decoder, trained: dict[str, Any] | None = None) -> None:
+        super().__init__()
+        if any(block % period for block, period in zip(decoder.block, sensor.period, strict=True)):
+            raise ValueError(f"the tile {sensor.pattern} does not divide the decoder's block {decoder.block}")
+        self.sensor, self.decoder, self.trained = sensor, decoder, trained or {}
+        self._stamp: object = None
+        self._tile = sensor.pattern, 1.0
+
+    def forward(self, scene: Tensor, noise: float = 0.0) -> Tensor:
+        """The differentiable estimate of `decoder.crop(scene)`; scenes are whole blocks."""
+        return self.decoder(self.sensor(scene, noise))
+
+    @property
+    def pattern(self) -> Pattern:
+        return self.sensor.pattern
+
+    def capture(self, scene: Tensor, noise: float = 0.0, generator: torch.Generator | None = None) -> Tensor:
+        """The mosaic (1,H,W) of a linear scene (3,H,W); a batch dimension is optional."""
+        return capture(self.sensor, scene, noise, generator)
+
+    @torch.no_grad()
+    def reconstruct(
+        self, mosaic: Tensor, pattern: str | Pattern | None = None, precision: str = "fast"
+    ) -> Tensor:
+        """The linear image (3,H,W) of a mosaic (1,H,W), on the camera's device.
+
+        `pattern` is the tile at the mosaic's first pixel, if that is a shift of the camera's.
+        `precision` is "exact" for float32 throughout; "fast" stays 70 dB or more from that.
+        """
+        if precision not in ("fast", "exact"):
+            raise ValueError(f"precision must be 'fast' or 'exact', not {precision!r}")
+        frames = _as_batch(mosaic[None] if mosaic.dim() == 2 else mosaic, "mosaic", 1, self.sensor)
+        tile, scale = self._tile_and_scale()
+        if any(side < period for side, period in zip(frames.shape[2:], tile.period, strict=True)):
+            raise ValueError(
+                f"the mosaic, {frames.shape[2]}x{frames.shape[3]}, is smaller than one tile "
+                f"of {tile.period[0]}x{tile.period[1]}"
+            )
+        shift = (0, 0) if pattern is None else tile.shift_to(Pattern.parse(pattern))
+        framing = Framing(tile.period, shift, scale)
+        if frames.is_cpu:
+            _check_range(frames, "mosaic")
+        with torch.autocast(frames.device.type, enabled=False):
+            out = self.decoder.reconstruct(frames, framing, precision == "fast", self._probe)
+        if frames.is_cuda:  # afterwards, so that the card does not idle while the host waits
+            _check_range(frames, "mosaic")
+        return out if mosaic.dim() == 4 else out[0]
+
+    def save(self, path: StrPath) -> None:
+        """Write one file that `cfa_ext.load` opens anywhere. It holds the hard tile."""
+        header = {
+            "pattern": str(self.pattern),
+            "filters": dict(zip(self.sensor.letters, self.sensor.filters.tolist(), strict=True)),
+            "decoder": self.decoder.kind,
+            "options": self.decoder.options,
+            "trained": self.trained,
+        }
+        store.write(path, "model", header, self.decoder.state_dict())
+
+    def _tile_and_scale(self) -> tuple[Pattern, float]:
+        # Kept, because reading a fixed tile back from a GPU would stall every frame.
+        logits = self.sensor.logits
+        stamp = logits.data_ptr(), logits._version, self.sensor.filters._version
+        if logits.requires_grad or stamp != self._stamp:
+            self._stamp, self._tile = stamp, (self.pattern, full_scale(self.sensor))
+        return self._tile
+
+    def _probe(self) -> Tensor:
+        generator = torch.Generator(self.sensor.logits.device).manual_seed(0)
+        return self.capture(probe_scenes(), self.trained.get("noise", [0.01])[-1], generator)
+
+
+def full_scale(sensor: Sensor) -> float:
+    """What the tile's brightest filter reads of a white scene: a user's mosaic holds 1 there."""
+    return sensor.responses().sum(0).max().item()
+
+
+@torch.no_grad()
+def capture(sensor: Sensor, scene: Tensor, noise: float, generator: torch.Generator | None = None) -> Tensor:
+    """A mosaic as users see it: through the hard tile, and divided by `full_scale`."""
+    scenes = _as_batch(scene, "scene", 3, sensor)
+    _check_range(scenes, "scene")
+    training = sensor.training
+    try:
+        with torch.autocast(scenes.device.type, enabled=False):
+            mosaic = sensor.eval()(scenes, noise, generator).div_(full_scale(sensor))
+    finally:
+        sensor.train(training)
+    return mosaic if scene.dim() == 4 else mosaic[0]
+
+
+def _as_batch(image: Tensor, what: str, channels: int, sensor: Sensor) -> Tensor:
+    if image.dim() not in (3, 4) or image.shape[-3] != channels:
+        raise ValueError(
+            f"a {what} has shape ({channels}, H, W) or (N, {channels}, H, W), "
+            f"not {tuple(image.shape)}"
+        )
+    if not image.is_floating_point():
+        raise ValueError(f"a {what} holds floats from 0 to 1, not {image.dtype}")
+    image = image.to(sensor.logits.device, torch.float32)
+    return image if image.dim() == 4 else image[None]
+
+
+def _check_range(image: Tensor, what: str) -> None:
+    if not image.numel() or (image.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return
+    low, high = torch.stack(torch.aminmax(image)).tolist()
+    if not math.isfinite(low + high):
+        raise ValueError(f"the {what} holds {'NaN' if math.isnan(low) else 'Inf'}")
+    if low < LOWEST or high > HIGHEST:
+        raise ValueError(f"the {what}'s values run from {low:g} to {high:g}; scale them to 0..1")

@@ -1,0 +1,11 @@
+"""The networks that turn a mosaic back into colour."""
+
+from cfa_ext.decoders.base import Decoder
+from cfa_ext.decoders.linear import LinearDecoder
+from cfa_ext.decoders.paper import PaperDecoder
+
+DECODERS: dict[str, type[Decoder]] = {
+    decoder.kind: decoder for decoder in (PaperDecoder, LinearDecoder)
+}
+
+__all__ = ["DECODERS", "Decoder", "LinearDecoder", "PaperDecoder"]

@@ -1,0 +1,88 @@
+// The CPU module: picks an instruction set and registers the ops.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <bit>
+
+#include "../ops.h"
+#include "backend.h"
+
+namespace cfa {
+namespace {
+
+struct InstructionSet {
+  std::string name;
+  const cpu::Kernels* kernels;
+};
+
+// Those that this processor runs, best first.
+std::vector<InstructionSet> supported() {
+  std::vector<InstructionSet> sets;
+#ifdef __x86_64__
+  __builtin_cpu_init();
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  if (avx512 && __builtin_cpu_supports("avx512vnni"))
+    sets.push_back({"avx512_vnni", &cpu::avx512_vnni::kKernels});
+  if (avx512) sets.push_back({"avx512", &cpu::avx512::kKernels});
+  if (avx2) sets.push_back({"avx2", &cpu::avx2::kKernels});
+#endif
+  sets.push_back({"portable", &cpu::portable::kKernels});
+  return sets;
+}
+
+const std::vector<InstructionSet> kSupported = supported();
+std::atomic<const InstructionSet*> active = &kSupported.front();
+
+struct Host {
+  explicit Host(const Tensor&) {}
+
+  template <class Params>
+  void run(const Params& params) const {
+    std::get<void (*)(const Params&)>(active.load()->kernels->table)(params);
+  }
+};
+
+}  // namespace
+
+int64_t cpu::thread_count() { return torch::stable::get_num_threads(); }
+
+void cpu::parallel(int64_t count, int64_t grain,
+                   const std::function<void(int64_t, int64_t)>& body) {
+  torch::stable::parallel_for(0, count, grain, body);
+}
+
+// Not one part per thread: the sum must not depend on the thread count.
+int64_t mosaic_parts(const MosaicShape& s) {
+  const uint64_t worthwhile = s.batch * bands(s) / (cpu::grain_for(band_size(s)) + 15);
+  return std::bit_floor(std::clamp<uint64_t>(worthwhile, 1, 64));
+}
+
+int64_t packed_bytes(bool fast) {
+  const cpu::Kernels& kernels = *active.load()->kernels;
+  return fast ? kernels.fast_bytes : kernels.exact_bytes;
+}
+
+STABLE_TORCH_LIBRARY_IMPL(cfa_ext, CPU, library) { Ops<Host>::implement(library); }
+
+PYBIND11_MODULE(_cfa_ext_cpu, module) {
+  module.attr("compiler") = __VERSION__;
+  module.attr("cuda_build") = CFA_CUDA_BUILD;
+  module.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const InstructionSet& set : kSupported) names.push_back(set.name);
+    return names;
+  });
+  module.def("instruction_set", [] { return active.load()->name; });
+  module.def("use_instruction_set", [](const std::string& name) {
+    for (const InstructionSet& set : kSupported)
+      if (set.name == name) return active.store(&set);
+    throw std::invalid_argument("this processor does not run " + name);
+  });
+  module.def("layout", [](bool fast) {
+    return !packed_bytes(fast) ? "" : fast ? "int16" : "float32";
+  });
+}
+
+}  // namespace cfa
