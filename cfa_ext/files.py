@@ -1,7 +1,10 @@
 """Writing files so that a crash or a full disk never leaves half of one."""
 
+import json
 import os
+import tempfile
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 
 StrPath = str | os.PathLike[str]
@@ -20,3 +23,25 @@ def write_atomically(path: StrPath, content: bytes | memoryview) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_json(path: StrPath, value: object) -> None:
+    write_atomically(path, (json.dumps(value, indent=1, allow_nan=False) + "\n").encode())
+
+
+def prepare_folder(folder: Path) -> None:
+    """Create it and show that it takes files, before any work is spent."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        cause = "it is a file" if folder.is_file() else error.strerror
+        raise OSError(f"cannot write in {folder}: {cause}") from None
+
+
+def prepare_file(path: Path, inputs: Iterable[Path]) -> None:
+    if path.is_dir():
+        raise IsADirectoryError(f"cannot write {path}: it is a folder")
+    if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
+        raise FileExistsError(f"cannot write {path}: it is an input")
+    prepare_folder(path.parent)

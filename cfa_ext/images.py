@@ -38,6 +38,14 @@ def read_scene(path: StrPath, encoding: str | None = None) -> tuple[Tensor, str]
     return _to_light(_upright(stored, orientation), encoding).expand(3, -1, -1), encoding
 
 
+def read_mosaic(path: StrPath) -> Tensor:
+    """A mosaic (1,H,W). Three equal channels count as one, as some editors save grey that way."""
+    stored, _ = _decode(Path(path))
+    if stored.shape[2] > 1 and (stored != stored[..., :1]).any():
+        raise ValueError(f"{path} is a colour picture, not a mosaic; `cfa capture` makes one of it")
+    return _to_light(stored[..., :1], "linear")
+
+
 def write_image(path: StrPath, image: Tensor, encoding: str | None = None) -> None:
     """Write linear light (C,H,W), so that `read_image` gives it back.
 
@@ -67,9 +75,9 @@ def encode(image: Tensor, suffix: str, encoding: str) -> memoryview:
     """The bytes of an image file."""
     planes = image.numpy()
     if encoding == "srgb":
-        planes = _srgb_levels()[_sixteen_bits(planes)]
+        planes = _srgb_levels()[sixteen_bits(planes)]
     elif suffix not in TIFF:
-        planes = _sixteen_bits(planes)
+        planes = sixteen_bits(planes)
     if suffix not in TIFF:
         return cv2.imencode(suffix, cv2.merge(list(planes[::-1])))[1].data
     file = io.BytesIO()
@@ -130,7 +138,7 @@ def _srgb_levels() -> np.ndarray:
     return np.searchsorted(edges, np.arange(65536) / 65535).astype(np.uint8)
 
 
-def _sixteen_bits(planes: np.ndarray) -> np.ndarray:
+def sixteen_bits(planes: np.ndarray) -> np.ndarray:
     return np.rint(planes.clip(0, 1) * 65535).astype(np.uint16)
 
 

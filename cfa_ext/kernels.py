@@ -52,15 +52,19 @@ def layout(device: torch.device, fast: bool) -> str:
         return _module(device).layout(fast)
 
 
-def describe() -> dict[str, str]:
-    """What `cfa info` prints."""
-    device, obstacle = choose_device(), cuda_obstacle()
-    paths = {
+def path(device: torch.device, fast: bool) -> str:
+    """What reconstructs a frame with the paper's decoder."""
+    return {
         "int16": "fused kernel, 16-bit integer dot products",
         "float32": "fused kernel, float32",
         "fragments": "fused kernel, fp16 tensor cores",
         "": "float32 ops on strips",
-    }
+    }[layout(device, fast) or layout(device, False)]
+
+
+def describe() -> dict[str, str]:
+    """What `cfa info` prints."""
+    device, obstacle = choose_device(), cuda_obstacle()
     return {
         "torch": torch.__version__,
         "CPU kernels": f"built with compiler {cpu.compiler}",
@@ -69,6 +73,6 @@ def describe() -> dict[str, str]:
         "Threads": str(torch.get_num_threads()),
         "CUDA kernels": cpu.cuda_build,
         "Default device": f"cpu, because {obstacle}" if obstacle else f"cuda, {torch.cuda.get_device_name()}",
-        "Precision fast": paths[layout(device, True) or layout(device, False)],
-        "Precision exact": paths[layout(device, False)],
+        "Precision fast": path(device, True),
+        "Precision exact": path(device, False),
     }

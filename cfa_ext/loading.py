@@ -27,7 +27,7 @@ def load(
     path = path / MODEL_FILE if path.is_dir() else path
     if not path.is_file():
         raise FileNotFoundError(f"there is no model at {path}")
-    if path.suffix.lower() == ".npz":
+    if lacks_tile(path):
         if pattern is None:
             raise ValueError(f"{path} does not record its tile: give the pattern too")
         camera = Camera(Sensor(pattern), _authors_decoder(path))
@@ -36,6 +36,10 @@ def load(
         if pattern is not None and camera.pattern.shift_to(Pattern.parse(pattern)) != (0, 0):
             raise ValueError(f"{path} has the tile {camera.pattern}; give a shift of it to reconstruct()")
     return camera.to(kernels.choose_device(device)).eval()
+
+
+def lacks_tile(model: StrPath) -> bool:
+    return Path(model).suffix.lower() == ".npz"
 
 
 def _stored_camera(path: Path) -> Camera:

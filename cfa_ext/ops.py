@@ -42,7 +42,7 @@ def dense(
     if x.is_cuda and log_offset is None and activation != "exp":
         return reference.dense(x, weight, bias, None, activation)  # little to fuse: use cuBLAS
     x, weight, *biases = _promote(x, weight, *([] if bias is None else [bias]))
-    tf32 = x.is_cuda and _tf32_allowed()
+    tf32 = x.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return _native.dense.default(x, weight, biases[0] if biases else None, log_offset, activation, tf32)
 
 
@@ -87,11 +87,6 @@ def reconstruct(
     return _native.reconstruct.default(
         mosaic.detach(), packed, period, shift, scale, offset, normalise, fast, candidate
     )
-
-
-@torch.compiler.assume_constant_result
-def _tf32_allowed() -> bool:
-    return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def _promote(*tensors: Tensor) -> list[Tensor]:

@@ -1,6 +1,6 @@
 // The dispatcher ops: argument checks and allocation, through libtorch's stable ABI.
 // Each back end's module instantiates this with a Device, which makes a tensor's device current
-// and launches kernels on its stream.
+// and launches kernels on its stream, and may prepare freshly allocated memory.
 #pragma once
 
 #include <torch/csrc/stable/library.h>
@@ -48,7 +48,9 @@ struct Ops {
 
   // An output that the caller does not want is empty.
   static Tensor allocate(const Tensor& like, const Sizes& shape, bool wanted = true) {
-    return torch::stable::new_empty(like, wanted ? shape : Sizes{0});
+    Tensor fresh = torch::stable::new_empty(like, wanted ? shape : Sizes{0});
+    Device::prepare(fresh);
+    return fresh;
   }
 
   template <class T>

@@ -1,6 +1,7 @@
 // The CPU module: picks an instruction set and registers the ops.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <sys/mman.h>
 
 #include <bit>
 
@@ -37,6 +38,17 @@ std::atomic<const InstructionSet*> active = &kSupported.front();
 
 struct Host {
   explicit Host(const Tensor&) {}
+
+  // Faulting in a large output 4 KB at a time can cost more than computing it.
+  static void prepare([[maybe_unused]] const Tensor& fresh) {
+#ifdef MADV_HUGEPAGE
+    constexpr uintptr_t kHuge = 2 << 20;
+    const uintptr_t start = reinterpret_cast<uintptr_t>(fresh.data_ptr());
+    const uintptr_t first = ceil_div(start, kHuge) * kHuge;
+    const uintptr_t end = (start + fresh.numel() * fresh.element_size()) / kHuge * kHuge;
+    if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+  }
 
   template <class Params>
   void run(const Params& params) const {

@@ -12,6 +12,8 @@ struct Device {
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(t.get_device_index(), &stream));
   }
 
+  static void prepare(const Tensor&) {}
+
   template <class Params>
   void run(const Params& params) const {
     launch(params, stream);

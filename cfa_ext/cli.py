@@ -1,0 +1,218 @@
+"""The `cfa` command. Each subcommand imports what it needs, so that `--help` is instant."""
+
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Iterable
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+app = typer.Typer(
+    help="Learn a colour filter array with its decoder, compare tiles, and reconstruct frames.",
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+Encoding = StrEnum("Encoding", ["srgb", "linear"])
+DecoderName = StrEnum("DecoderName", ["paper", "linear"])
+Recipe = StrEnum("Recipe", ["fast", "paper"])
+Precision = StrEnum("Precision", ["fast", "exact"])
+
+TILE_HELP = "A name such as RGGB, cfz or chakrabarti, or rows such as GB/RG."
+Data = Annotated[Path, Argument(help="A folder of pictures, one picture, or a text list of them.")]
+Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: the GPU if there is one.")]
+ReadAs = Annotated[Encoding | None, Option(help="Default: 8-bit pictures are sRGB, deeper ones linear.")]
+Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Seeds every random choice.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace what would otherwise be refused.")]
+Out = Annotated[Path, Option(help="A picture's name for one input; otherwise a folder.")]
+
+
+@app.command()
+def demo(
+    out: Annotated[Path, Option(help="The folder to write.")] = Path("cfa-demo"),
+    minutes: Annotated[float, Option(help="Training time in all.")] = 1.75,
+    device: Device = None,
+) -> None:
+    """Learn a tile, compare it with Bayer and time a 2.7 MP frame."""
+    from cfa_ext import demo, kernels
+
+    demo.demo(out, kernels.choose_device(device), minutes)
+
+
+@app.command()
+def train(
+    data: Data,
+    out: Annotated[Path, Option(help="The run folder.")],
+    val: Annotated[Path | None, Option(help="Held-out pictures to validate on.")] = None,
+    pattern: Annotated[str, Option(help=f"learn, or a tile. {TILE_HELP}")] = "learn",
+    decoder: DecoderName = DecoderName.paper,
+    recipe: Recipe = Recipe.fast,
+    noise: Annotated[str, Option(help="A deviation S, or a range LO:HI.")] = "0.01",
+    minutes: Annotated[float | None, Option(help="Default: 3 for the fast recipe.")] = None,
+    steps: Annotated[int | None, Option(help="In place of --minutes; repeatable exactly.")] = None,
+    augment: Annotated[bool, Option("--augment", help="Vary exposure, white balance and saturation.")] = False,
+    seed: Seed = 0,
+    resume: Annotated[bool, Option("--resume", help="Go on from the run's checkpoint.")] = False,
+    overwrite: Overwrite = False,
+    encoding: ReadAs = None,
+    device: Device = None,
+) -> None:
+    """Train a decoder, and by default learn its tile too."""
+    from cfa_ext.settings import Settings, parse_noise
+
+    settings = Settings(pattern, decoder.value, recipe.value, parse_noise(noise), minutes, steps, seed, encoding and encoding.value, augment)
+
+    from cfa_ext import kernels, runs
+
+    runs.train(data, val, out, settings, kernels.choose_device(device), resume, overwrite)
+
+
+@app.command("eval")
+def evaluate(
+    data: Data,
+    model: Annotated[list[str], Option(help="A model file or run folder; repeatable.")],
+    noise: Annotated[list[float] | None, Option(help="Repeatable. Default: each model's own.")] = None,
+    json: Annotated[Path | None, Option(help="Also write the scores here.")] = None,
+    pattern: Annotated[str | None, Option(help="The tile of an .npz model.")] = None,
+    seed: Seed = 0,
+    encoding: Annotated[Encoding | None, Option(help="Default: as the models were trained.")] = None,
+    device: Device = None,
+) -> None:
+    """Score models on the same simulated captures."""
+    from cfa_ext import files, kernels, loading, scores, terminal
+    from cfa_ext.data import find_images, read_scenes
+    from cfa_ext.settings import check_noise
+
+    paths = find_images(data)
+    for level in noise or []:
+        check_noise(level, level)
+    if json:
+        files.prepare_file(json, inputs=[data, *paths, *map(Path, model)])
+    cameras = {name: loading.load(name, kernels.choose_device(device), pattern if loading.lacks_tile(name) else None) for name in model}
+    encodings = {encoding.value} if encoding else {c.trained.get("encoding") for c in cameras.values()}
+    if len(encodings) > 1:
+        raise ValueError("the models were trained with different encodings: give --encoding")
+    trials = [
+        scores.Trial(name, camera, level)
+        for name, camera in cameras.items()
+        for level in noise or sorted(set(camera.trained.get("noise", [0.01])))
+    ]
+    results = scores.evaluate(trials, read_scenes(paths, encodings.pop()), seed)
+    terminal.say(f"{len(paths)} pictures, encoding {results[0]['encoding']}")
+    terminal.show_scores(results)
+    if json:
+        files.write_json(json, results)
+
+
+@app.command()
+def capture(
+    image: Annotated[list[Path], Argument(help="Pictures, or folders or lists of them.")],
+    pattern: Annotated[str, Option(help=TILE_HELP)],
+    out: Out,
+    noise: Annotated[float, Option(help="The deviation of the Gaussian noise.")] = 0.0,
+    seed: Seed = 0,
+    overwrite: Overwrite = False,
+    encoding: ReadAs = None,
+    device: Device = None,
+) -> None:
+    """Simulate the mosaics that a sensor with this tile would record."""
+    import torch
+
+    from cfa_ext import camera, convert, images, kernels, terminal
+    from cfa_ext.data import describe_encodings
+    from cfa_ext.sensor import Sensor
+    from cfa_ext.settings import check_noise
+
+    check_noise(noise, noise)
+    where = kernels.choose_device(device)
+    sensor, generator = Sensor(pattern).to(where), torch.Generator(where).manual_seed(seed)
+    outputs, taken = convert.plan(image, out, "linear", overwrite), []
+
+    def read(path: Path) -> torch.Tensor:
+        scene, name = images.read_scene(path, encoding)
+        taken.append(name)
+        return scene
+
+    results = convert.convert(outputs, read, lambda _, scene: camera.capture(sensor, scene, noise, generator), images.write_image, where)
+    done = _count_done(results)
+    terminal.say(f"Captured {done} of {len(outputs)} through {sensor.pattern} to {out}; {describe_encodings(Counter(taken))}")
+    raise typer.Exit(done < len(outputs))
+
+
+@app.command()
+def reconstruct(
+    mosaic: Annotated[list[Path], Argument(help="One-channel pictures, or folders or lists of them.")],
+    out: Out,
+    model: Annotated[str, Option(help="A model file or run folder.")],
+    pattern: Annotated[str | None, Option(help="The tile at the mosaic's first pixel. Default: the model's.")] = None,
+    precision: Precision = Precision.fast,
+    overwrite: Overwrite = False,
+    encoding: Annotated[Encoding, Option(help="Of the output: 8-bit sRGB, or deep linear.")] = Encoding.srgb,
+    device: Device = None,
+) -> None:
+    """Reconstruct colour pictures from mosaics."""
+    from cfa_ext import convert, images, kernels, loading, terminal
+    from cfa_ext.pattern import Pattern
+
+    where = kernels.choose_device(device)
+    camera = loading.load(model, where, pattern if loading.lacks_tile(model) else None)
+    tile = Pattern.parse(pattern or camera.pattern)
+    camera.pattern.shift_to(tile)
+    outputs = convert.plan(mosaic, out, encoding, overwrite)
+    results = convert.convert(
+        outputs,
+        images.read_mosaic,
+        lambda _, frame: camera.reconstruct(frame, tile, precision),
+        lambda path, frame: images.write_image(path, frame, encoding),
+        where,
+    )
+    done = _count_done(results)
+    terminal.say(f"Reconstructed {done} of {len(outputs)} from {tile} to {out}; mosaics read as linear, pictures written as {encoding}")
+    raise typer.Exit(done < len(outputs))
+
+
+@app.command()
+def info() -> None:
+    """Say what was built, what will run, and why."""
+    from importlib.metadata import version
+
+    from cfa_ext import kernels
+
+    for name, value in {"cfa_ext": version("cfa_ext"), **kernels.describe()}.items():
+        print(f"{name + ':':<17}{value}")
+
+
+def _count_done(results: Iterable[tuple[Path, Exception | None]]) -> int:
+    done = 0
+    for _, error in results:
+        done += not error
+        if error:
+            _complain("error", error)
+    return done
+
+
+def _complain(kind: str, problem: object) -> None:
+    if isinstance(problem, OSError) and problem.filename:
+        problem = f"{problem.filename}: {problem.strerror}"
+    print(f"{kind}: {' '.join(str(problem).splitlines())}", file=sys.stderr)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
+        try:
+            sys.exit(int(app(arguments or ["--help"], prog_name="cfa", standalone_mode=False) or 0))
+        except (ValueError, OSError, ArithmeticError, MemoryError, ImportError) as error:
+            _complain("error", error)
+            sys.exit(1)
+        except Exception as error:
+            if not hasattr(error, "format_message"):  # a usage error; typer does not export its class
+                raise
+            _complain("error", error.format_message())
+            sys.exit(2)

@@ -1,0 +1,91 @@
+"""One self-contained page: the tile as it evolves, crops side by side, and PSNR quantiles."""
+
+import base64
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from cfa_ext import images, scores
+from cfa_ext.files import write_atomically
+from cfa_ext.pattern import FILTERS
+
+CROPS = 5
+
+
+def write_report(path: Path, title: str, about: str, tiles: dict[str, str], results: Sequence[dict[str, Any]], crops: Sequence[dict[str, Any]], history: Sequence[dict[str, Any]] = ()) -> None:
+    environment = jinja2.Environment(loader=jinja2.PackageLoader("cfa_ext", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    page = environment.get_template("report.html").render(
+        title=title,
+        about=about,
+        results=results,
+        crops=crops,
+        tiles=tiles,
+        evolution=[h for h in history if h["stage"] != "fit"] if any(h["entropy"] for h in history) else [],
+        curves=_curves(history),
+        colours={letter: _colour(response) for letter, response in FILTERS.items()},
+    )
+    write_atomically(path, page.encode(errors="replace"))
+
+
+def hardest_crops(trials: Sequence[scores.Trial], paths: Sequence[Path], encoding: str | None, seed: int = 0) -> list[dict[str, Any]]:
+    """The worst patch of the hardest pictures, by the mean over `trials`, so none is favoured."""
+    worst = []
+    for index in range(len(paths)):
+        mean = torch.stack([trial.score.patches[index] for trial in trials]).mean(0)
+        if mean.numel():
+            worst.append((mean.min().item(), index, *divmod(int(mean.argmin()), mean.shape[1])))
+    rows = []
+    for _, index, row, column in sorted(worst)[:CROPS]:
+        scene = scores.trim(images.read_scene(paths[index], encoding)[0])
+        top, left = (scores.BORDER + scores.PATCH * i for i in (row, column))
+        patch = ..., slice(top, top + scores.PATCH), slice(left, left + scores.PATCH)
+        cells = [{"name": "scene", "picture": _png(scene[patch]), "psnr": None}]
+        for trial in trials:
+            estimate = scores.simulate(trial.camera, scene, trial.noise, scores.picture_seed(seed, index))
+            psnr = trial.score.patches[index][row, column].item()
+            cells.append({"name": trial.name, "picture": _png(estimate[patch]), "psnr": psnr})
+        rows.append({"file": paths[index].name, "noise": trials[0].noise, "cells": cells})
+    return rows
+
+
+def _uri(kind: str, content: bytes | memoryview) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def _png(image: Tensor) -> str:
+    return _uri("png", images.encode(image.cpu(), ".png", "srgb"))
+
+
+def _svg(figure: Figure) -> str:
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+    file = io.BytesIO()
+    figure.savefig(file, format="svg", metadata={"Date": None})
+    return _uri("svg+xml", file.getbuffer())
+
+
+def _colour(response: Sequence[float]) -> str:
+    return "#" + "".join(f"{round(50 + 195 * r / max(response)):02x}" for r in response)
+
+
+def _curves(history: Sequence[dict[str, Any]]) -> str | None:
+    panels = {"entropy": "Entropy (nats)", "validation": "Median PSNR, hard tile (dB)"}
+    panels = {key: label for key, label in panels.items() if sum(bool(h[key]) for h in history) > 1}
+    if not panels:
+        return None
+    figure = Figure(figsize=(4.6 * len(panels), 2.8), layout="constrained")
+    for axes, (key, label) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+        for index, stage in enumerate(dict.fromkeys(h["stage"] for h in history)):
+            points = [(h["step"], h[key]) for h in history if h["stage"] == stage and h[key] is not None]
+            if points:
+                axes.plot(*zip(*points, strict=True), ".-", color=f"C{index}", label=stage)
+        axes.set(xlabel="Step", ylabel=label)
+        axes.legend(frameon=False, fontsize="small")
+    return _svg(figure)

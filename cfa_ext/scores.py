@@ -1,0 +1,86 @@
+"""The scoring protocol: PSNR with peak 1, per 64x64 patch and per picture."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from cfa_ext.camera import Camera
+
+BORDER, PATCH = 8, 64
+BEST = 100.0  # the score of a perfect patch, so that no summary is infinite
+
+
+def psnr(mean_squared_error: Tensor) -> Tensor:
+    return (-10 * mean_squared_error.double().log10()).clamp(max=BEST)
+
+
+def trim(scene: Tensor) -> Tensor:
+    """The part of a picture that is captured for scoring: sides are multiples of 8."""
+    return scene[..., : scene.shape[-2] // 8 * 8, : scene.shape[-1] // 8 * 8]
+
+
+def simulate(camera: Camera, scene: Tensor, noise: float, seed: int) -> Tensor:
+    """Capture and reconstruct. One seed gives every camera on a device the same noise."""
+    generator = torch.Generator(camera.sensor.logits.device).manual_seed(seed)
+    return camera.reconstruct(camera.capture(scene, noise, generator))
+
+
+@dataclass
+class Score:
+    """Collects one camera's errors at one noise level."""
+
+    patches: list[Tensor] = field(default_factory=list)  # per picture: (rows, columns) of PSNR
+    pictures: list[float] = field(default_factory=list)
+
+    def add(self, estimate: Tensor, scene: Tensor) -> None:
+        squared = (estimate.clamp(0, 1) - scene.to(estimate.device)).square_().mean(0, keepdim=True)
+        squared = squared[:, BORDER:-BORDER, BORDER:-BORDER]
+        self.pictures.append(psnr(squared.mean()).item())
+        fits = min(squared.shape[1:]) >= PATCH
+        self.patches.append(psnr(functional.avg_pool2d(squared, PATCH))[0].cpu() if fits else torch.empty(0, 0))
+
+    def summary(self) -> dict[str, Any]:
+        patches = torch.cat([p.flatten() for p in self.patches])
+        if not len(patches):
+            side = PATCH + 2 * BORDER
+            raise ValueError(f"scoring needs a picture of at least {side}x{side} pixels")
+        q25, q50, q75 = patches.quantile(patches.new_tensor([0.25, 0.5, 0.75])).tolist()
+        mean = sum(self.pictures) / len(self.pictures)
+        return {"q25": q25, "q50": q50, "q75": q75, "mean_psnr": mean, "pictures": len(self.pictures), "patches": len(patches)}
+
+
+@dataclass
+class Trial:
+    """One camera at one noise level."""
+
+    name: str
+    camera: Camera
+    noise: float
+    score: Score = field(default_factory=Score)
+
+
+def evaluate(trials: Sequence[Trial], scenes: Iterable[tuple[Path, Tensor, str]], seed: int = 0) -> list[dict[str, Any]]:
+    """Score every trial on the same noisy captures, reading each scene once."""
+    encodings = Counter[str]()
+    for index, (path, scene, encoding) in enumerate(scenes):
+        scene = trim(scene)
+        if min(scene.shape[1:]) <= 2 * BORDER:
+            raise ValueError(f"{path} is too small to score: nothing is left inside the border")
+        encodings[encoding] += 1
+        for trial in trials:
+            trial.score.add(simulate(trial.camera, scene, trial.noise, picture_seed(seed, index)), scene)
+    protocol = {"border": BORDER, "patch": PATCH, "encoding": "+".join(sorted(encodings)), "seed": seed}
+    return [
+        {"model": t.name, "pattern": str(t.camera.pattern), "noise": t.noise, **t.score.summary(), **protocol}
+        for t in trials
+    ]
+
+
+def picture_seed(seed: int, index: int) -> int:
+    return (seed * 1_000_003 + index) % 2**32

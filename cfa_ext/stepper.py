@@ -1,0 +1,83 @@
+"""One stage of training, and the loop that steps it without waiting for the device."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+WARM_UP_STEPS = 3  # before a capture: these create the optimiser's state and cuBLAS's workspace
+
+Loss = Callable[[Tensor, Tensor], Tensor]  # of the run's step number and alpha, on the device
+Schedule = Callable[[int, float], tuple[float, float]]  # step, progress -> rate factor, alpha
+
+
+@dataclass
+class Stage:
+    name: str
+    optimiser: torch.optim.Optimizer
+    loss: Loss
+    schedule: Schedule
+    steps: float  # it ends after this many steps,
+    deadline: float  # or when the run is this many seconds old
+    capturable: bool = True  # whether `loss` stays on the device
+    has_decoder: bool = True
+
+
+class Stepper:
+    """Everything that changes between steps lives on the device, so a GPU replays one graph."""
+
+    def __init__(self, stage: Stage, first_step: int, device: torch.device) -> None:
+        self.stage = stage
+        groups = stage.optimiser.param_groups
+        self.base = torch.tensor([group["lr"] for group in groups])
+        self.knobs = torch.zeros(1 + len(groups), device=device)  # alpha, then each group's rate
+        for index, group in enumerate(groups):
+            group["lr"] = self.knobs[1 + index]
+        self.step_number = torch.tensor(first_step, device=device)
+        self.loss_sum = torch.zeros((), device=device)
+        self.warm_ups = WARM_UP_STEPS if device.type == "cuda" and stage.capturable else None
+        self.graph: torch.cuda.CUDAGraph | None = None
+
+    def run(self, schedule: Sequence[tuple[float, float]]) -> float:
+        """Take one step per (rate factor, alpha), and wait once, for their mean loss."""
+        factors, alphas = torch.tensor(schedule).T
+        rows = torch.cat([alphas[:, None], factors[:, None] * self.base], 1).to(self.knobs.device)
+        self.loss_sum.zero_()
+        with torch.cuda.device(rows.device if rows.is_cuda else -1):
+            for row in rows:
+                self.knobs.copy_(row)
+                if self.graph:
+                    self.graph.replay()
+                elif self.warm_ups is None:
+                    self.step()
+                else:
+                    self._warm_up()
+        return self.loss_sum.item() / len(rows)
+
+    def step(self) -> None:
+        self.stage.optimiser.zero_grad()
+        loss = self.stage.loss(self.step_number, self.knobs[0])
+        if loss.requires_grad:  # a search makes its own moves
+            loss.backward()
+            self.stage.optimiser.step()
+        self.loss_sum += loss.detach()
+        self.step_number += 1
+
+    def _warm_up(self) -> None:
+        """A real step on a side stream, as capture requires; the last one is followed by it."""
+        assert self.warm_ups
+        if self.warm_ups == WARM_UP_STEPS:
+            self.side = torch.cuda.Stream()
+        self.side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.side):
+            self.step()
+        torch.cuda.current_stream().wait_stream(self.side)
+        self.warm_ups -= 1
+        if not self.warm_ups:
+            self.stage.optimiser.zero_grad()  # so that the gradients come from the graph's pool
+            for group in self.stage.optimiser.param_groups:
+                group["capturable"] = True
+            self.graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self.graph, stream=self.side):  # records, and runs nothing
+                self.step()

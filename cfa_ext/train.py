@@ -1,0 +1,208 @@
+"""Runs a recipe's stages: the clock, validation, the history and checkpoints."""
+
+import json
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from cfa_ext import scores, store
+from cfa_ext.camera import Camera
+from cfa_ext.data import ImageSet
+from cfa_ext.decoders import LinearDecoder
+from cfa_ext.decoders.base import block_for
+from cfa_ext.recipes import RECIPES, Job
+from cfa_ext.sensor import Sensor
+from cfa_ext.settings import Settings
+from cfa_ext.stepper import Stage, Stepper
+
+SLICE_SECONDS = 0.25  # the device runs this long between looks at the clock and the loss
+CHECKPOINT_SECONDS = 20
+RECORDS = 6  # per stage
+VALIDATION_CROPS = 96
+
+Watch = Callable[[str, float, list[dict[str, Any]]], None]
+
+
+def blank_camera(settings: Settings) -> Camera:
+    """The sensor to train, with a stand-in decoder of the right geometry."""
+    sensor = Sensor(settings.tile)
+    if torch.linalg.matrix_rank(sensor.filters) < 3:
+        raise ValueError(
+            f"the tile {settings.pattern} cannot recover three colours: "
+            "it needs three independent filters"
+        )
+    return Camera(sensor, LinearDecoder(block_for(sensor.period)))
+
+
+def patch_size(settings: Settings) -> tuple[int, int]:
+    height, width = blank_camera(settings).decoder.block
+    return 3 * height, 3 * width
+
+
+@dataclass
+class Position:
+    """How far a run has come; with the tensors, all that resuming needs."""
+
+    stage: int = 0
+    stage_step: int = 0
+    stage_start: float = 0.0
+    step: int = 0
+    decoder_steps: int = 0  # those of `step` that trained the decoder
+    seconds: float = 0.0
+    history: list[dict[str, Any]] = field(default_factory=list)
+
+
+class Trainer:
+    """`Trainer(settings, pictures).run()` gives the trained camera.
+
+    `checkpoint` is a file to keep the run's state in, and to go on from if it exists. Setting
+    `stop` makes the run save and raise KeyboardInterrupt.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        pictures: ImageSet,
+        validation: ImageSet | None = None,
+        device: torch.device | None = None,
+        checkpoint: Path | None = None,
+    ) -> None:
+        self.settings, self.checkpoint = settings, checkpoint
+        self.device = device or torch.device("cpu")
+        self.pictures, self.validation = pictures.to(self.device), validation or pictures
+        self.identity = json.loads(json.dumps({**asdict(settings), "data": _fingerprint(pictures)}))
+        self.at, self.stop = Position(), False
+
+    def run(self, watch: Watch = lambda *_: None) -> Camera:
+        """`watch` is told the stage's name, its progress and the history several times a second."""
+        saved = self._read_checkpoint()
+        self.origin = time.perf_counter() - self.at.seconds
+        with _seeded(self.settings.seed, self.device):
+            self.camera = camera = blank_camera(self.settings).to(self.device)
+            stages = RECIPES[self.settings.recipe](Job(self.settings, camera, self.pictures))
+            for index, stage in enumerate(stages):
+                if index < self.at.stage:
+                    continue
+                if saved:
+                    self._restore(stage, saved)
+                else:
+                    self.at.stage_step, self.at.stage_start = 0, self._seconds()
+                saved, self.at.stage = None, index
+                self._run_stage(stage, watch)
+            camera.sensor.logits.requires_grad_(False)
+            self._record("final", None, validated=True)
+        trained = {**asdict(self.settings), "noise": list(self.settings.noise)}
+        trained |= {"steps": self.at.decoder_steps, "seconds": round(self._seconds(), 1)}
+        return Camera(Sensor(camera.pattern), camera.decoder, trained).to(self.device).eval()
+
+    def _seconds(self) -> float:
+        return time.perf_counter() - self.origin
+
+    def _run_stage(self, stage: Stage, watch: Watch) -> None:
+        at, stepper = self.at, Stepper(stage, self.at.step, self.device)
+        allowed = max(stage.deadline - at.stage_start, 1e-3)
+        count, pace, saved_at = 1, 0.0, self._seconds()
+
+        def progress(ahead: int = 0) -> float:
+            by_time = (self._seconds() + ahead * pace - at.stage_start) / allowed
+            return min(1.0, max((at.stage_step + ahead) / stage.steps, by_time))
+
+        recorded = int(progress() * RECORDS) if at.stage_step else -1
+        while at.stage_step < stage.steps and (not at.stage_step or progress() < 1):
+            next_record = (recorded + 1) / RECORDS * stage.steps if recorded >= 0 else 0
+            count = int(max(1, min(count, min(next_record, stage.steps) - at.stage_step)))
+            began = self._seconds()
+            loss = stepper.run([stage.schedule(at.stage_step + i, progress(i)) for i in range(count)])
+            if not math.isfinite(loss):
+                raise ArithmeticError(f"the loss diverged near step {at.step}; the last checkpoint is kept")
+            at.step, at.stage_step = at.step + count, at.stage_step + count
+            at.decoder_steps += count if stage.has_decoder else 0
+            pace = (self._seconds() - began) / count
+            count = min(2 * count, math.ceil(SLICE_SECONDS / pace))
+            if int(progress() * RECORDS) > recorded:
+                recorded = int(progress() * RECORDS)
+                self._record(stage.name, loss, stage.has_decoder)
+            watch(stage.name, progress(), at.history)
+            if self.stop or self._seconds() > saved_at + CHECKPOINT_SECONDS:
+                self._save(stage)
+                saved_at = self._seconds()
+            if self.stop:
+                raise KeyboardInterrupt
+        watch(stage.name, 1.0, at.history)
+
+    def _record(self, stage: str, loss: float | None, validated: bool) -> None:
+        sensor = self.camera.sensor
+        self.at.history.append({
+            "stage": stage,
+            "step": self.at.step,
+            "seconds": round(self._seconds(), 2),
+            "loss": loss,
+            "pattern": str(sensor.pattern),
+            "entropy": sensor.entropy(),
+            "validation": self._validate() if validated else None,
+        })
+
+    @torch.no_grad()
+    def _validate(self) -> float:
+        """The median PSNR, through the hard tile, of the same noisy crops every time."""
+        sensor, decoder = self.camera.eval().sensor, self.camera.decoder
+        smallest = self.validation.table[:, 1:].amin(0).tolist()
+        height, width = (block * min(10, side // block) for block, side in zip(decoder.block, smallest, strict=True))
+        shape = VALIDATION_CROPS, height, width
+        scenes, light = self.validation.cut(sensor.filters, -2000, 0, shape, self.settings.noise)
+        estimates = torch.cat([decoder(s) for s in sensor.select(light).split(4)]).clamp(0, 1)
+        self.camera.train()
+        return scores.psnr((estimates - decoder.crop(scenes)).square().mean((1, 2, 3))).median().item()
+
+    def _save(self, stage: Stage) -> None:
+        if not self.checkpoint:
+            return
+        tensors = {f"camera.{name}": t for name, t in self.camera.state_dict().items()}
+        for index, state in stage.optimiser.state_dict()["state"].items():
+            tensors |= {f"optimiser.{index}.{name}": t for name, t in state.items()}
+        if not all(t.isfinite().all() for t in tensors.values()):
+            raise ArithmeticError(f"the weights diverged near step {self.at.step}; the last checkpoint is kept")
+        self.at.seconds = self._seconds()
+        store.write(self.checkpoint, "checkpoint", {"run": self.identity, "position": asdict(self.at)}, tensors)
+
+    def _read_checkpoint(self) -> dict[str, torch.Tensor] | None:
+        if not self.checkpoint or not self.checkpoint.exists():
+            return None
+        header, tensors = store.read(self.checkpoint, "checkpoint")
+        for name, value in header["run"].items():
+            if self.identity[name] != value:
+                raise ValueError(f"cannot resume: the run was started with other {name} ({value})")
+        self.at = Position(**header["position"])
+        return tensors
+
+    def _restore(self, stage: Stage, tensors: dict[str, torch.Tensor]) -> None:
+        weights, state = {}, dict[int, dict[str, torch.Tensor]]()
+        for key, tensor in tensors.items():
+            owner, name = key.split(".", 1)
+            if owner == "camera":
+                weights[name] = tensor
+            else:
+                index, name = name.split(".")
+                state.setdefault(int(index), {})[name] = tensor
+        self.camera.load_state_dict(weights)
+        stage.optimiser.load_state_dict({**stage.optimiser.state_dict(), "state": state})
+        self.origin = time.perf_counter() - self.at.seconds
+
+
+def _fingerprint(pictures: ImageSet) -> str:
+    sample = pictures.pixels[:: 1 + len(pictures.pixels) // 100_000].numpy().sum()
+    return f"{len(pictures.table)} pictures, {len(pictures.pixels)} values, checksum {sample}"
+
+
+@contextmanager
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seeds the weights' start, and leaves the caller's random state as it was."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.manual_seed(seed)
+        yield

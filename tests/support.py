@@ -1,0 +1,47 @@
+"""What several test files share."""
+
+import functools
+from importlib.resources import files
+
+import torch
+
+import cfa_ext
+from cfa_ext import kernels
+from cfa_ext.decoders import PaperDecoder
+from cfa_ext.decoders.base import block_for
+
+# True in the run that test_cuda_on_host.py starts, where CPU tensors go to the CUDA kernels.
+ON_SHIM = hasattr(kernels.cpu, "take_counts")
+
+
+@functools.cache
+def photograph(name):
+    return cfa_ext.read_image(files("skimage") / "data" / f"{name}.png")
+
+
+def decibels(a, b):
+    return -10 * (a.double().cpu() - b.double().cpu()).square().mean().log10().item()
+
+
+def random_camera(pattern="GB/RG", normalise=True, offset=0.03, **shape):
+    """Untrained, but every weight matters and the output stays inside (0, 1)."""
+    sensor = cfa_ext.Sensor(pattern)
+    decoder = PaperDecoder(block_for(sensor.period), offset=offset, normalise=normalise, **shape)
+    with torch.no_grad():
+        products = decoder.products.weight.normal_(std=0.01 if offset > 1e-3 else 0.002)
+        products += (0.4 - products.sum(1, keepdim=True)) / products.shape[1]
+        decoder.mix.weight.mul_(0.3).add_(torch.eye(decoder.mix.in_features))
+        for layer in decoder.mix, decoder.conv1, decoder.conv2, decoder.conv3, decoder.gates:
+            layer.bias.normal_(std=0.03)
+        decoder.gates.weight.mul_(4 if normalise else 0.4)
+        decoder.gates.bias.add_(0.3 if normalise else 0.02)
+    return cfa_ext.Camera(sensor, decoder).eval()
+
+
+def float64_reconstruction(camera, mosaic, shift=(0, 0)):
+    decoder, tile = camera.decoder, camera.pattern
+    weights = {name: w.cpu().double() for name, w in decoder.state_dict().items()}
+    scale = 1 if "W" in str(tile) else 1 / 3
+    return cfa_ext.reference.reconstruct(
+        mosaic.cpu().double(), weights, tile.period, shift, scale, decoder.offset, decoder.normalise
+    )
