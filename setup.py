@@ -14,7 +14,13 @@ from setuptools import Extension, setup
 from torch.utils import cpp_extension
 
 # The stable ABI of torch 2.10: one build runs under that release and every later one.
-CXX = ["-std=c++20", "-O3", "-g0", "-fvisibility=hidden", "-DTORCH_TARGET_VERSION=0x020a000000000000"]
+CXX = [
+    "-std=c++20",
+    "-O3",
+    "-g0",
+    "-fvisibility=hidden",
+    "-DTORCH_TARGET_VERSION=0x020a000000000000",
+]
 # These let loops over square roots and selects vectorise; unlike fast-math they keep NaN and Inf.
 VECTORISE = ["-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast"]
 TARGETS = "7.5;8.0;9.0+PTX"
@@ -72,7 +78,13 @@ def cuda_module(top: Path) -> Extension:
         libraries=["cudart_static", "rt", "dl", "pthread"],
         extra_compile_args={
             "cxx": [*CXX, "-DUSE_CUDA"],
-            "nvcc": ["-std=c++17", "-O3", "-diag-suppress=177", "-Xcompiler=-fvisibility=hidden", f"-DHEADERS_{digest}"],
+            "nvcc": [
+                "-std=c++17",
+                "-O3",
+                "-diag-suppress=177",
+                "-Xcompiler=-fvisibility=hidden",
+                f"-DHEADERS_{digest}",
+            ],
         },
         # Under a CUDA torch, libtorch brings in the library that knows the current stream.
         extra_link_args=["-Wl,--no-as-needed", "-ltorch", "-Wl,--exclude-libs,ALL"],

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from cfa_ext import store
 from cfa_ext.decoders import Decoder
-from cfa_ext.decoders.base import Framing
+from cfa_ext.decoders.base import Framing, weights_stamp
 from cfa_ext.decoders.precision import probe_scenes
 from cfa_ext.files import StrPath
 from cfa_ext.pattern import Pattern
@@ -21,10 +21,14 @@ LOWEST, HIGHEST = -1.0, 4.0
 class Camera(nn.Module):
     """`trained` records how the model came about: its noise range, encoding, recipe and seed."""
 
-    def __init__(self, sensor: Sensor, decoder: Decoder, trained: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, sensor: Sensor, decoder: Decoder, trained: dict[str, Any] | None = None
+    ) -> None:
         super().__init__()
         if any(block % period for block, period in zip(decoder.block, sensor.period, strict=True)):
-            raise ValueError(f"the tile {sensor.pattern} does not divide the decoder's block {decoder.block}")
+            raise ValueError(
+                f"the tile {sensor.pattern} does not divide the decoder's block {decoder.block}"
+            )
         self.sensor, self.decoder, self.trained = sensor, decoder, trained or {}
         self._stamp: object = None
         self._tile = sensor.pattern, 1.0
@@ -37,7 +41,9 @@ class Camera(nn.Module):
     def pattern(self) -> Pattern:
         return self.sensor.pattern
 
-    def capture(self, scene: Tensor, noise: float = 0.0, generator: torch.Generator | None = None) -> Tensor:
+    def capture(
+        self, scene: Tensor, noise: float = 0.0, generator: torch.Generator | None = None
+    ) -> Tensor:
         """The mosaic (1,H,W) of a linear scene (3,H,W); a batch dimension is optional."""
         return capture(self.sensor, scene, noise, generator)
 
@@ -81,10 +87,8 @@ class Camera(nn.Module):
         store.write(path, "model", header, self.decoder.state_dict())
 
     def _tile_and_scale(self) -> tuple[Pattern, float]:
-        # Kept, because reading a fixed tile back from a GPU would stall every frame.
-        logits = self.sensor.logits
-        stamp = logits.data_ptr(), logits._version, self.sensor.filters._version
-        if logits.requires_grad or stamp != self._stamp:
+        # Kept, because reading the tile back from a GPU would stall every frame.
+        if (stamp := weights_stamp(self.sensor)) != self._stamp:
             self._stamp, self._tile = stamp, (self.pattern, full_scale(self.sensor))
         return self._tile
 
@@ -99,7 +103,9 @@ def full_scale(sensor: Sensor) -> float:
 
 
 @torch.no_grad()
-def capture(sensor: Sensor, scene: Tensor, noise: float, generator: torch.Generator | None = None) -> Tensor:
+def capture(
+    sensor: Sensor, scene: Tensor, noise: float, generator: torch.Generator | None = None
+) -> Tensor:
     """A mosaic as users see it: through the hard tile, and divided by `full_scale`."""
     scenes = _as_batch(scene, "scene", 3, sensor)
     _check_range(scenes, "scene")

@@ -25,8 +25,12 @@ Precision = StrEnum("Precision", ["fast", "exact"])
 
 TILE_HELP = "A name such as RGGB, cfz or chakrabarti, or rows such as GB/RG."
 Data = Annotated[Path, Argument(help="A folder of pictures, one picture, or a text list of them.")]
-Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: the GPU if there is one.")]
-ReadAs = Annotated[Encoding | None, Option(help="Default: 8-bit pictures are sRGB, deeper ones linear.")]
+Device = Annotated[
+    str | None, Option(help="cpu, cuda or cuda:N. Default: the GPU if there is one.")
+]
+ReadAs = Annotated[
+    Encoding | None, Option(help="Default: 8-bit pictures are sRGB, deeper ones linear.")
+]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Seeds every random choice.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what would otherwise be refused.")]
 Out = Annotated[Path, Option(help="A picture's name for one input; otherwise a folder.")]
@@ -55,7 +59,9 @@ def train(
     noise: Annotated[str, Option(help="A deviation S, or a range LO:HI.")] = "0.01",
     minutes: Annotated[float | None, Option(help="Default: 3 for the fast recipe.")] = None,
     steps: Annotated[int | None, Option(help="In place of --minutes; repeatable exactly.")] = None,
-    augment: Annotated[bool, Option("--augment", help="Vary exposure, white balance and saturation.")] = False,
+    augment: Annotated[
+        bool, Option("--augment", help="Vary exposure, white balance and saturation.")
+    ] = False,
     seed: Seed = 0,
     resume: Annotated[bool, Option("--resume", help="Go on from the run's checkpoint.")] = False,
     overwrite: Overwrite = False,
@@ -65,7 +71,17 @@ def train(
     """Train a decoder, and by default learn its tile too."""
     from cfa_ext.settings import Settings, parse_noise
 
-    settings = Settings(pattern, decoder.value, recipe.value, parse_noise(noise), minutes, steps, seed, encoding and encoding.value, augment)
+    settings = Settings(
+        pattern,
+        decoder.value,
+        recipe.value,
+        parse_noise(noise),
+        minutes,
+        steps,
+        seed,
+        encoding and encoding.value,
+        augment,
+    )
 
     from cfa_ext import kernels, runs
 
@@ -76,11 +92,15 @@ def train(
 def evaluate(
     data: Data,
     model: Annotated[list[str], Option(help="A model file or run folder; repeatable.")],
-    noise: Annotated[list[float] | None, Option(help="Repeatable. Default: each model's own.")] = None,
+    noise: Annotated[
+        list[float] | None, Option(help="Repeatable. Default: each model's own.")
+    ] = None,
     json: Annotated[Path | None, Option(help="Also write the scores here.")] = None,
     pattern: Annotated[str | None, Option(help="The tile of an .npz model.")] = None,
     seed: Seed = 0,
-    encoding: Annotated[Encoding | None, Option(help="Default: as the models were trained.")] = None,
+    encoding: Annotated[
+        Encoding | None, Option(help="Default: as the models were trained.")
+    ] = None,
     device: Device = None,
 ) -> None:
     """Score models on the same simulated captures."""
@@ -93,8 +113,15 @@ def evaluate(
         check_noise(level, level)
     if json:
         files.prepare_file(json, inputs=[data, *paths, *map(Path, model)])
-    cameras = {name: loading.load(name, kernels.choose_device(device), pattern if loading.lacks_tile(name) else None) for name in model}
-    encodings = {encoding.value} if encoding else {c.trained.get("encoding") for c in cameras.values()}
+    cameras = {
+        name: loading.load(
+            name, kernels.choose_device(device), pattern if loading.lacks_tile(name) else None
+        )
+        for name in model
+    }
+    encodings = (
+        {encoding.value} if encoding else {c.trained.get("encoding") for c in cameras.values()}
+    )
     if len(encodings) > 1:
         raise ValueError("the models were trained with different encodings: give --encoding")
     trials = [
@@ -138,21 +165,35 @@ def capture(
         taken.append(name)
         return scene
 
-    results = convert.convert(outputs, read, lambda _, scene: camera.capture(sensor, scene, noise, generator), images.write_image, where)
+    results = convert.convert(
+        outputs,
+        read,
+        lambda _, scene: camera.capture(sensor, scene, noise, generator),
+        images.write_image,
+        where,
+    )
     done = _count_done(results)
-    terminal.say(f"Captured {done} of {len(outputs)} through {sensor.pattern} to {out}; {describe_encodings(Counter(taken))}")
+    terminal.say(
+        f"Captured {done} of {len(outputs)} through {sensor.pattern} to {out}; {describe_encodings(Counter(taken))}"
+    )
     raise typer.Exit(done < len(outputs))
 
 
 @app.command()
 def reconstruct(
-    mosaic: Annotated[list[Path], Argument(help="One-channel pictures, or folders or lists of them.")],
+    mosaic: Annotated[
+        list[Path], Argument(help="One-channel pictures, or folders or lists of them.")
+    ],
     out: Out,
     model: Annotated[str, Option(help="A model file or run folder.")],
-    pattern: Annotated[str | None, Option(help="The tile at the mosaic's first pixel. Default: the model's.")] = None,
+    pattern: Annotated[
+        str | None, Option(help="The tile at the mosaic's first pixel. Default: the model's.")
+    ] = None,
     precision: Precision = Precision.fast,
     overwrite: Overwrite = False,
-    encoding: Annotated[Encoding, Option(help="Of the output: 8-bit sRGB, or deep linear.")] = Encoding.srgb,
+    encoding: Annotated[
+        Encoding, Option(help="Of the output: 8-bit sRGB, or deep linear.")
+    ] = Encoding.srgb,
     device: Device = None,
 ) -> None:
     """Reconstruct colour pictures from mosaics."""
@@ -172,7 +213,9 @@ def reconstruct(
         where,
     )
     done = _count_done(results)
-    terminal.say(f"Reconstructed {done} of {len(outputs)} from {tile} to {out}; mosaics read as linear, pictures written as {encoding}")
+    terminal.say(
+        f"Reconstructed {done} of {len(outputs)} from {tile} to {out}; mosaics read as linear, pictures written as {encoding}"
+    )
     raise typer.Exit(done < len(outputs))
 
 
@@ -212,7 +255,9 @@ def main(arguments: list[str] | None = None) -> None:
             _complain("error", error)
             sys.exit(1)
         except Exception as error:
-            if not hasattr(error, "format_message"):  # a usage error; typer does not export its class
+            if not hasattr(
+                error, "format_message"
+            ):  # a usage error; typer does not export its class
                 raise
             _complain("error", error.format_message())
             sys.exit(2)

@@ -5,9 +5,10 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from cfa_ext import ops
+from cfa_ext import kernels, ops
 
 
+@kernels.matmul_precision("ieee")
 def moments(pairs: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     """The means of x x' and y x' over batches of rows (x, y), in float64."""
     count, total = 0, 0.0

@@ -1,5 +1,7 @@
 """Turns many image files into others, while reading, copying, computing and writing overlap."""
 
+import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
@@ -15,9 +17,17 @@ from cfa_ext.files import prepare_folder
 
 def plan(sources: Sequence[Path], out: Path, encoding: str, overwrite: bool) -> dict[Path, Path]:
     """Each input's output: `out` itself if it names a picture, else a PNG in that folder."""
-    found = [path for source in sources for path in (find_images(source) if source.exists() else [source])]
+    found = [
+        path
+        for source in sources
+        for path in (find_images(source) if source.exists() else [source])
+    ]
     inputs = list({path.resolve(): path for path in found}.values())
-    if out.is_dir() or not out.suffix or (len(inputs) > 1 and out.suffix.lower() not in images.SUFFIXES):
+    if (
+        out.is_dir()
+        or not out.suffix
+        or (len(inputs) > 1 and out.suffix.lower() not in images.SUFFIXES)
+    ):
         outputs = {path: out / f"{path.stem}.png" for path in inputs}
     elif len(inputs) == 1:
         images.check_suffix(out, encoding)
@@ -47,9 +57,15 @@ def convert(
     # A GPU outruns the codecs, so it gets more of them.
     workers = max(2, min(8, torch.get_num_threads() // (2 if device.type == "cuda" else 4)))
 
+    stream_of = functools.cache(lambda _thread: torch.cuda.Stream(device))
+
     def own_stream() -> AbstractContextManager[object]:
         """Copies made under this wait for themselves alone, not for the frame being computed."""
-        return torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else nullcontext()
+        return (
+            torch.cuda.stream(stream_of(threading.get_ident()))
+            if device.type == "cuda"
+            else nullcontext()
+        )
 
     def load(source: Path) -> Tensor:
         with own_stream():

@@ -96,13 +96,18 @@ class ImageSet:
     encodings: Counter[str]
 
     @classmethod
-    def read(cls, paths: Sequence[Path], encoding: str | None, least: tuple[int, int]) -> "ImageSet":
+    def read(
+        cls, paths: Sequence[Path], encoding: str | None, least: tuple[int, int]
+    ) -> "ImageSet":
         """Pictures smaller than `least`, a patch, are named and skipped."""
         buffer, table, kept, encodings = bytearray(), [], [], Counter[str]()
         for path, scene, taken in read_scenes(paths, encoding):
             rows, columns = scene.shape[1:]
             if rows < least[0] or columns < least[1]:
-                warnings.warn(f"skipping {path}: it is smaller than a {least[0]}x{least[1]} patch", stacklevel=2)
+                warnings.warn(
+                    f"skipping {path}: it is smaller than a {least[0]}x{least[1]} patch",
+                    stacklevel=2,
+                )
                 continue
             table.append((len(buffer) // 2, rows, columns))
             buffer += images.sixteen_bits(scene.numpy()).transpose(1, 2, 0).tobytes()
@@ -110,12 +115,16 @@ class ImageSet:
             encodings[taken] += 1
         if not table:
             raise ValueError(f"no picture is as large as a {least[0]}x{least[1]} patch")
-        return cls(torch.frombuffer(buffer, dtype=torch.uint16), torch.tensor(table), kept, encodings)
+        return cls(
+            torch.frombuffer(buffer, dtype=torch.uint16), torch.tensor(table), kept, encodings
+        )
 
     def to(self, device: torch.device) -> "ImageSet":
         """On the device if the pictures take under half of its free memory, else as they are."""
         if device.type == "cuda" and self.pixels.nbytes > torch.cuda.mem_get_info(device)[0] / 2:
-            warnings.warn("the pictures do not fit the GPU, so the CPU cuts the patches", stacklevel=2)
+            warnings.warn(
+                "the pictures do not fit the GPU, so the CPU cuts the patches", stacklevel=2
+            )
             return self
         return replace(self, pixels=self.pixels.to(device), table=self.table.to(device))
 
@@ -138,6 +147,13 @@ class ImageSet:
         """`ops.cut_patches`, with the results on the filters' device."""
         here = self.pixels.device
         scene, light = ops.cut_patches(
-            self.pixels, self.table, filters.to(here), torch.as_tensor(step, device=here), seed, shape, noise, jitter
+            self.pixels,
+            self.table,
+            filters.to(here),
+            torch.as_tensor(step, device=here),
+            seed,
+            shape,
+            noise,
+            jitter,
         )
         return scene.to(filters.device), light.to(filters.device)

@@ -21,12 +21,16 @@ FRAME = 1360, 2000
 
 
 def demo(out: Path, device: torch.device, minutes: float) -> None:
-    train, test = ([Path(str(files("skimage"))) / "data" / name for name in names] for names in (TRAIN, TEST))
+    train, test = (
+        [Path(str(files("skimage"))) / "data" / name for name in names] for names in (TRAIN, TEST)
+    )
     settings = Settings(noise=(NOISE, NOISE), minutes=0.56 * minutes, augment=True)
     for name in "learned", "bayer":
         prepare_folder(out / name)
     pictures = ImageSet.read(train, None, patch_size(settings))
-    terminal.say(f"Training on {device}, noise {NOISE}; photographs: {describe_encodings(pictures.encodings)}")
+    terminal.say(
+        f"Training on {device}, noise {NOISE}; photographs: {describe_encodings(pictures.encodings)}"
+    )
 
     trainer = Trainer(settings, pictures, device=device)
     learned = terminal.train_visibly(trainer, "learned")
@@ -63,5 +67,13 @@ def demo(out: Path, device: torch.device, minutes: float) -> None:
     )
     tiles = {trial.name: str(trial.camera.pattern) for trial in trials}
     crops = report.hardest_crops(trials, test, None)
-    report.write_report(out / "report.html", "A learned tile against Bayer", about, tiles, results, crops, trainer.at.history)
+    report.write_report(
+        out / "report.html",
+        "A learned tile against Bayer",
+        about,
+        tiles,
+        results,
+        crops,
+        trainer.at.history,
+    )
     terminal.say(f"Report: {out / 'report.html'}")

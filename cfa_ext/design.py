@@ -51,7 +51,9 @@ class LinearError:
         return response, self._with_noise(sensor_sensor), scene_sensor[:, self.targets]
 
     def _with_noise(self, covariance: Tensor) -> Tensor:
-        return covariance + self.noise_variance * torch.eye(covariance.shape[-1], device=covariance.device)
+        return covariance + self.noise_variance * torch.eye(
+            covariance.shape[-1], device=covariance.device
+        )
 
     def _score(self, error: Tensor) -> Tensor:
         return (error.clamp(min=0) / len(self.targets) + 1e-10).log().mean(0)
@@ -66,20 +68,25 @@ class LinearError:
         generator = torch.Generator().manual_seed(seed)
         response, sensor_sensor, target_sensor = self._measure(sensor, math.inf)
         error = self.variance - _explained(sensor_sensor, target_sensor)
-        inverse, filters = torch.linalg.inv(sensor_sensor).contiguous(), sensor.filters.double()
+        inverse = torch.cholesky_inverse(torch.linalg.cholesky(sensor_sensor)).contiguous()
+        filters = sensor.filters.double()
         height, width = sensor.period
         for site in torch.randperm(height * width, generator=generator).tolist():
             y, x = divmod(site, width)
             own = self.pixels[y::height, x::width].flatten()
             # Forget the site, and find what each filter there would add to the others' readings.
             rows = inverse[:, own]
-            inverse.baddbmm_(rows.mT, torch.linalg.solve(rows[:, :, own], rows), alpha=-1)
+            root = _whiten(rows[:, :, own], rows)  # updates by a square stay symmetric
+            inverse.baddbmm_(root.mT, root, alpha=-1)
+            inverse[:, own] = inverse[:, :, own] = 0
             scene_new = torch.einsum("gvcn,fc->gvfn", self.covariance[..., own], filters)
             by_channel = scene_new.unflatten(1, response.shape)
             sensor_new = (by_channel * response[:, :, None, None]).sum(1)
             predictor = (inverse @ sensor_new.flatten(2)).view_as(sensor_new)
             new_new = torch.einsum("gcmfn,fc->gfmn", by_channel[:, :, own], filters)
-            new_new = self._with_noise(new_new - torch.einsum("gpfm,gpfn->gfmn", sensor_new, predictor))
+            new_new = self._with_noise(
+                new_new - torch.einsum("gpfm,gpfn->gfmn", sensor_new, predictor)
+            )
             target_new = scene_new[:, self.targets]
             unexplained = target_new - (target_sensor @ predictor.flatten(2)).view_as(target_new)
             gain = _explained(new_new, unexplained.transpose(1, 2))
@@ -92,11 +99,15 @@ class LinearError:
             target_sensor[:, :, own] = target_new[:, :, choice]
             change = predictor[:, :, choice].clone()
             change[:, own] = -torch.eye(len(own)).to(change)
-            inverse.baddbmm_(change, torch.linalg.solve(new_new[:, choice], change.mT))
+            root = _whiten(new_new[:, choice], change.mT)
+            inverse.baddbmm_(root.mT, root)
         return self._score(error)
+
+
+def _whiten(covariance: Tensor, columns: Tensor) -> Tensor:
+    return torch.linalg.solve_triangular(torch.linalg.cholesky(covariance), columns, upper=False)
 
 
 def _explained(reading_reading: Tensor, target_reading: Tensor) -> Tensor:
     """How much of the targets' variance the readings account for."""
-    factor = torch.linalg.cholesky(reading_reading)
-    return torch.linalg.solve_triangular(factor, target_reading.mT, upper=False).square().sum((-2, -1))
+    return _whiten(reading_reading, target_reading.mT).square().sum((-2, -1))

@@ -82,7 +82,11 @@ def encode(image: Tensor, suffix: str, encoding: str) -> memoryview:
         return cv2.imencode(suffix, cv2.merge(list(planes[::-1])))[1].data
     file = io.BytesIO()
     colour = len(planes) == 3
-    tifffile.imwrite(file, planes.transpose(1, 2, 0) if colour else planes[0], photometric="rgb" if colour else "minisblack")
+    tifffile.imwrite(
+        file,
+        planes.transpose(1, 2, 0) if colour else planes[0],
+        photometric="rgb" if colour else "minisblack",
+    )
     return file.getbuffer()
 
 
@@ -103,7 +107,9 @@ def _decode(path: Path) -> tuple[np.ndarray, int]:
                 stored = np.moveaxis(stored, 0, -1) if page.axes[0] == "S" else stored
                 orientation = page.tags.valueof("Orientation", 1)
         else:
-            stored, kinds, blobs = cv2.imdecodeWithMetadata(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED)
+            stored, kinds, blobs = cv2.imdecodeWithMetadata(
+                np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED
+            )
             if stored is None:
                 raise ValueError("it is damaged, or not an image")
             stored = stored[..., 2::-1] if stored.ndim == 3 else stored
@@ -128,7 +134,9 @@ def _upright(stored: np.ndarray, orientation: int) -> np.ndarray:
 
 
 def _from_srgb(values: np.ndarray) -> np.ndarray:
-    return np.where(values <= 0.04045, values / 12.92, ((np.maximum(values, 0) + 0.055) / 1.055) ** 2.4)
+    return np.where(
+        values <= 0.04045, values / 12.92, ((np.maximum(values, 0) + 0.055) / 1.055) ** 2.4
+    )
 
 
 @functools.cache
@@ -145,7 +153,9 @@ def sixteen_bits(planes: np.ndarray) -> np.ndarray:
 def _to_light(stored: np.ndarray, encoding: str) -> Tensor:
     planes = np.ascontiguousarray(stored.transpose(2, 0, 1))
     if planes.dtype.kind == "f":
-        return torch.from_numpy((_from_srgb(planes) if encoding == "srgb" else planes).astype(np.float32))
+        return torch.from_numpy(
+            (_from_srgb(planes) if encoding == "srgb" else planes).astype(np.float32)
+        )
     top = np.iinfo(planes.dtype).max
     if encoding == "linear":
         return torch.from_numpy(np.divide(planes, top, dtype=np.float32))

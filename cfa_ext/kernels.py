@@ -3,6 +3,9 @@
 They live outside the package, so a checkout's `cfa_ext/` finds the installed ones.
 """
 
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
@@ -21,13 +24,22 @@ def cuda_obstacle() -> str | None:
         return f"the CUDA kernels were {cpu.cuda_build}"
     if not torch.version.cuda:
         return f"torch {torch.__version__} is not a CUDA build"
-    return None if torch.cuda.is_available() else "torch sees no GPU"
+    if not cuda or not torch.cuda.is_available():
+        return "torch sees no GPU"
+    try:
+        cuda.candidates()  # loads a kernel, which needs a new enough driver and a target that fits
+    except RuntimeError as error:
+        return f"the kernels, {cpu.cuda_build}, do not load on this card and driver ({error})"
+    return None
 
 
 def choose_device(name: str | torch.device | None = None) -> torch.device:
     """The named device, or by default the GPU if the kernels can use one."""
     if name is None:
-        return torch.device("cpu" if cuda_obstacle() else "cuda")
+        obstacle = cuda_obstacle()
+        if obstacle and torch.cuda.is_available():
+            warnings.warn(f"running on the CPU, because {obstacle}", stacklevel=2)
+        return torch.device("cpu" if obstacle else "cuda")
     kind, colon, index = str(name).partition(":")
     if kind not in ("cpu", "cuda") or (colon and not index.isdigit()):
         raise ValueError(f"the device must be cpu, cuda or cuda:N, not {name!r}")
@@ -52,6 +64,17 @@ def layout(device: torch.device, fast: bool) -> str:
         return _module(device).layout(fast)
 
 
+@contextmanager
+def matmul_precision(precision: str) -> Iterator[None]:
+    """Sets torch's switch, "ieee" or "tf32", which the CUDA ops follow too."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, precision
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
+
+
 def path(device: torch.device, fast: bool) -> str:
     """What reconstructs a frame with the paper's decoder."""
     return {
@@ -72,7 +95,9 @@ def describe() -> dict[str, str]:
         f"{', '.join(cpu.instruction_sets())} on this processor",
         "Threads": str(torch.get_num_threads()),
         "CUDA kernels": cpu.cuda_build,
-        "Default device": f"cpu, because {obstacle}" if obstacle else f"cuda, {torch.cuda.get_device_name()}",
+        "Default device": f"cpu, because {obstacle}"
+        if obstacle
+        else f"cuda, {torch.cuda.get_device_name()}",
         "Precision fast": path(device, True),
         "Precision exact": path(device, False),
     }

@@ -34,7 +34,9 @@ def load(
     else:
         camera = _stored_camera(path)
         if pattern is not None and camera.pattern.shift_to(Pattern.parse(pattern)) != (0, 0):
-            raise ValueError(f"{path} has the tile {camera.pattern}; give a shift of it to reconstruct()")
+            raise ValueError(
+                f"{path} has the tile {camera.pattern}; give a shift of it to reconstruct()"
+            )
     return camera.to(kernels.choose_device(device)).eval()
 
 
@@ -91,7 +93,9 @@ def _build(kind: str, options: dict, weights: dict[str, Tensor]) -> Decoder:
         decoder = DECODERS[kind](**options)
     if not all(math.isfinite(w.float().sum()) for w in weights.values()):
         raise ValueError("a weight is NaN or Inf")
-    decoder.load_state_dict({name: w.float().contiguous() for name, w in weights.items()}, assign=True)
+    decoder.load_state_dict(
+        {name: w.float().contiguous() for name, w in weights.items()}, assign=True
+    )
     return decoder
 
 

@@ -39,11 +39,18 @@ def dense(
     activation: str = "none",
 ) -> Tensor:
     """A linear layer with an optional log(x + log_offset) before it, and relu or exp after it."""
-    if x.is_cuda and log_offset is None and activation != "exp":
-        return reference.dense(x, weight, bias, None, activation)  # little to fuse: use cuBLAS
     x, weight, *biases = _promote(x, weight, *([] if bias is None else [bias]))
-    tf32 = x.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return _native.dense.default(x, weight, biases[0] if biases else None, log_offset, activation, tf32)
+    bias = biases[0] if biases else None
+    if x.is_cuda and log_offset is None and activation in ("none", "relu"):
+        with torch.autocast("cuda", enabled=False):
+            return reference.dense(x, weight, bias, None, activation)  # little to fuse: use cuBLAS
+    # torch.compile cannot read the switch, so compiled code keeps full precision.
+    tf32 = (
+        x.is_cuda
+        and not torch.compiler.is_compiling()
+        and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    )
+    return _native.dense.default(x, weight, bias, log_offset, activation, tf32)
 
 
 def gate_sum(proposals: Tensor, gates: Tensor, normalise: bool = False) -> Tensor:
@@ -150,7 +157,9 @@ _define(
 )
 
 
-def _differentiate(name: str, backward: Callable[..., tuple[Tensor, ...]], tensors: int, keep_output: bool = False) -> None:
+def _differentiate(
+    name: str, backward: Callable[..., tuple[Tensor, ...]], tensors: int, keep_output: bool = False
+) -> None:
     """Give an op its autograd Function. Its first `tensors` arguments are saved."""
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -164,22 +173,30 @@ def _differentiate(name: str, backward: Callable[..., tuple[Tensor, ...]], tenso
         grads = backward(grad, *ctx.saved_tensors, *ctx.options, wanted[:tensors])
         return tuple(grads[i] if want else None for i, want in enumerate(wanted))
 
-    torch.library.register_autograd(f"cfa_ext::{name}", checked_backward, setup_context=setup_context)
+    torch.library.register_autograd(
+        f"cfa_ext::{name}", checked_backward, setup_context=setup_context
+    )
 
 
 _differentiate(
     "mosaic_sample",
-    lambda grad, x, logits, alpha, wanted: _native.mosaic_sample_backward.default(grad, x, logits, alpha, *wanted),
+    lambda grad, x, logits, alpha, wanted: _native.mosaic_sample_backward.default(
+        grad, x, logits, alpha, *wanted
+    ),
     tensors=2,
 )
 _differentiate(
     "dense",
-    lambda grad, x, weight, bias, out, offset, activation, tf32, wanted: _native.dense_backward.default(grad, x, weight, out, offset, activation, tf32, *wanted),
+    lambda grad, x, weight, bias, out, offset, activation, tf32, wanted: (
+        _native.dense_backward.default(grad, x, weight, out, offset, activation, tf32, *wanted)
+    ),
     tensors=3,
     keep_output=True,
 )
 _differentiate(
     "gate_sum",
-    lambda grad, proposals, gates, normalise, wanted: _native.gate_sum_backward.default(grad, proposals, gates, normalise),
+    lambda grad, proposals, gates, normalise, wanted: _native.gate_sum_backward.default(
+        grad, proposals, gates, normalise
+    ),
     tensors=2,
 )

@@ -26,12 +26,19 @@ class Job:
     camera: Camera
     pictures: ImageSet
 
-    def cut(self, step: Tensor | int, count: int, size: tuple[int, int] | None = None) -> tuple[Tensor, Tensor]:
+    def cut(
+        self, step: Tensor | int, count: int, size: tuple[int, int] | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Patches and their noisy light; by default a block with its margins."""
         decoder, settings = self.camera.decoder, self.settings
-        size = size or (decoder.block[0] + 2 * decoder.margin[0], decoder.block[1] + 2 * decoder.margin[1])
+        size = size or (
+            decoder.block[0] + 2 * decoder.margin[0],
+            decoder.block[1] + 2 * decoder.margin[1],
+        )
         filters = self.camera.sensor.filters
-        return self.pictures.cut(filters, step, settings.seed, (count, *size), settings.noise, float(settings.augment))
+        return self.pictures.cut(
+            filters, step, settings.seed, (count, *size), settings.noise, float(settings.augment)
+        )
 
     def errors(self, step: Tensor, alpha: Tensor, count: int) -> Tensor:
         """Each patch's summed squared error."""
@@ -49,7 +56,15 @@ class Job:
             self.camera.sensor.train()
             yield mosaic, self.camera.decoder.crop(scene)
 
-    def stage(self, name: str, optimiser: torch.optim.Optimizer, loss: Loss, schedule: Schedule, steps: float, deadline: float) -> Stage:
+    def stage(
+        self,
+        name: str,
+        optimiser: torch.optim.Optimizer,
+        loss: Loss,
+        schedule: Schedule,
+        steps: float,
+        deadline: float,
+    ) -> Stage:
         resident = self.pictures.pixels.device == self.camera.sensor.logits.device
         return Stage(name, optimiser, loss, schedule, steps, deadline, capturable=resident)
 
@@ -86,16 +101,20 @@ def fast(job: Job) -> Iterator[Stage]:
         return
 
     camera.decoder = decoder = WhitenedDecoder(block, job.examples(15))
-    proposing = [*decoder.products.parameters(), *decoder.mix.parameters()]
-    gating = [p for p in decoder.parameters() if all(p is not q for q in proposing)]
+    gating = [p for name, p in decoder.named_parameters() if name.startswith(("conv", "gates"))]
 
     def optimiser(*more: dict[str, object]) -> torch.optim.Optimizer:
-        groups = [{"params": proposing, "lr": K("LRP", 1e-4)}, {"params": gating, "lr": K("LRG", 2e-3)}, *more]
+        groups = [
+            {"params": decoder.products.parameters(), "lr": K("LRP", 3e-4)},
+            {"params": decoder.mix.parameters(), "lr": K("LRM", 3e-4)},
+            {"params": gating, "lr": K("LRG", 4e-3)},
+            *more,
+        ]
         return torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True)
 
     def loss(step: Tensor, alpha: Tensor) -> Tensor:
         e = job.errors(step, alpha, int(K("BATCH", 256)))
-        power = K("POWER", 1)
+        power = K("POWER", 0.5)
         return (e + 192e-6).pow(power).mean() if power else (e + 192 * K("EPS", 2e-5)).log().mean()
 
     share = 0.0
@@ -108,17 +127,27 @@ def fast(job: Job) -> Iterator[Stage]:
             "joint",
             optimiser({"params": [sensor.logits], "lr": K("LRT", 1e-3)}),
             loss,
-            lambda _, progress: (min(1, 0.02 + 10 * progress), K("A0", 5) * (30 / K("A0", 5)) ** progress),
+            lambda _, progress: (
+                min(1, 0.02 + 10 * progress),
+                K("A0", 5) * (30 / K("A0", 5)) ** progress,
+            ),
             math.ceil(share * steps) if settings.steps else steps,
             share * 1.2 * seconds,
         )
         sensor.logits.requires_grad_(False)
-    yield job.stage("fit", optimiser(), loss, lambda _, progress: (_rise_and_fall(progress), 1.0), (1 - share) * steps // 1 if settings.steps else steps, seconds)
+    yield job.stage(
+        "fit",
+        optimiser(),
+        loss,
+        lambda _, progress: (_rise_and_fall(progress), 1.0),
+        (1 - share) * steps // 1 if settings.steps else steps,
+        seconds,
+    )
     camera.decoder = decoder.folded()
 
 
 def _rise_and_fall(progress: float) -> float:
-    return min(0.02 + progress / 0.03, 1.0, (1 - progress) / K("DECAY", 0.97))
+    return min(0.02 + progress / 0.03, 1.0, (1 - progress) / K("DECAY", 0.6))
 
 
 def _design(job: Job, deadline: float) -> Iterator[Stage]:
@@ -132,17 +161,27 @@ def _design(job: Job, deadline: float) -> Iterator[Stage]:
 
     def stage(name: str, loss: Loss, schedule: Schedule, steps: int, end: float) -> Stage:
         optimiser = torch.optim.Adam([sensor.logits], lr=0.05, betas=(0.9, 0.99), fused=True)
-        return Stage(name, optimiser, loss, schedule, steps, end, capturable=False, has_decoder=False)
+        return Stage(
+            name, optimiser, loss, schedule, steps, end, capturable=False, has_decoder=False
+        )
 
     # Equation 1, annealed. Some mixtures beat every single filter, so alpha must outrun the logits.
     narrow = judge(2)
-    yield stage("anneal", lambda _, alpha: narrow(sensor, alpha), lambda _, done: (1, 300**done), 150, deadline / 3)
+    yield stage(
+        "anneal",
+        lambda _, alpha: narrow(sensor, alpha),
+        lambda _, done: (1, 300**done),
+        150,
+        deadline / 3,
+    )
     # Annealing commits all sites at once; single swaps, at a falling temperature, do better.
     wide = judge(3)
     yield stage(
         "swap",
-        lambda step, alpha: wide.sweep(sensor, K("TEMP", 0.04) / float(alpha), int(step) + 1000 * job.settings.seed),
-        lambda _, done: (1, 30 * K("COOL", 20)**done),
+        lambda step, alpha: wide.sweep(
+            sensor, K("TEMP", 0.04) / float(alpha), int(step) + 1000 * job.settings.seed
+        ),
+        lambda _, done: (1, 30 * K("COOL", 20) ** done),
         int(K("SWEEPS", 60)),
         deadline,
     )

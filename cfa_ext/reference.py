@@ -50,7 +50,9 @@ def gate_sum(proposals: Tensor, gates: Tensor, normalise: bool = False) -> Tenso
 def source_pixels(grid: Tensor, size: int, period: int, shift: int) -> Tensor:
     """The frame's pixel behind each coordinate of the block grid: padding is by whole periods."""
     i = grid - shift
-    return torch.where(i < 0, i % period, torch.where(i < size, i, size - 1 - (size - 1 - i) % period))
+    return torch.where(
+        i < 0, i % period, torch.where(i < size, i, size - 1 - (size - 1 - i) % period)
+    )
 
 
 def decode(s: Tensor, weights: Mapping[str, Tensor], offset: float, normalise: bool) -> Tensor:
@@ -129,7 +131,9 @@ def cut_patches(
     scene = (pixels.view(torch.int16)[at].int() & 0xFFFF) / 65535
 
     if jitter:
-        gain = torch.exp(-jitter * (1.5 * _uniform(key, 6) + 0.7 * _uniform(key, 8 + count(channels, 1))))
+        gain = torch.exp(
+            -jitter * (1.5 * _uniform(key, 6) + 0.7 * _uniform(key, 8 + count(channels, 1)))
+        )
         extra = jitter * (_uniform(key, 7) - 0.7) * (scene - scene.mean(1, keepdim=True))
         scene = (gain * (scene + extra)).clamp(0, 1)
 

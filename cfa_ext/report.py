@@ -18,22 +18,39 @@ from cfa_ext.pattern import FILTERS
 CROPS = 5
 
 
-def write_report(path: Path, title: str, about: str, tiles: dict[str, str], results: Sequence[dict[str, Any]], crops: Sequence[dict[str, Any]], history: Sequence[dict[str, Any]] = ()) -> None:
-    environment = jinja2.Environment(loader=jinja2.PackageLoader("cfa_ext", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True)
+def write_report(
+    path: Path,
+    title: str,
+    about: str,
+    tiles: dict[str, str],
+    results: Sequence[dict[str, Any]],
+    crops: Sequence[dict[str, Any]],
+    history: Sequence[dict[str, Any]] = (),
+) -> None:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("cfa_ext", "."),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
     page = environment.get_template("report.html").render(
         title=title,
         about=about,
         results=results,
         crops=crops,
         tiles=tiles,
-        evolution=[h for h in history if h["stage"] != "fit"] if any(h["entropy"] for h in history) else [],
+        evolution=[h for h in history if h["stage"] != "fit"]
+        if any(h["entropy"] for h in history)
+        else [],
         curves=_curves(history),
         colours={letter: _colour(response) for letter, response in FILTERS.items()},
     )
     write_atomically(path, page.encode(errors="replace"))
 
 
-def hardest_crops(trials: Sequence[scores.Trial], paths: Sequence[Path], encoding: str | None, seed: int = 0) -> list[dict[str, Any]]:
+def hardest_crops(
+    trials: Sequence[scores.Trial], paths: Sequence[Path], encoding: str | None, seed: int = 0
+) -> list[dict[str, Any]]:
     """The worst patch of the hardest pictures, by the mean over `trials`, so none is favoured."""
     worst = []
     for index in range(len(paths)):
@@ -47,7 +64,9 @@ def hardest_crops(trials: Sequence[scores.Trial], paths: Sequence[Path], encodin
         patch = ..., slice(top, top + scores.PATCH), slice(left, left + scores.PATCH)
         cells = [{"name": "scene", "picture": _png(scene[patch]), "psnr": None}]
         for trial in trials:
-            estimate = scores.simulate(trial.camera, scene, trial.noise, scores.picture_seed(seed, index))
+            estimate = scores.simulate(
+                trial.camera, scene, trial.noise, scores.picture_seed(seed, index)
+            )
             psnr = trial.score.patches[index][row, column].item()
             cells.append({"name": trial.name, "picture": _png(estimate[patch]), "psnr": psnr})
         rows.append({"file": paths[index].name, "noise": trials[0].noise, "cells": cells})
@@ -81,9 +100,13 @@ def _curves(history: Sequence[dict[str, Any]]) -> str | None:
     if not panels:
         return None
     figure = Figure(figsize=(4.6 * len(panels), 2.8), layout="constrained")
-    for axes, (key, label) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+    for axes, (key, label) in zip(
+        figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
+    ):
         for index, stage in enumerate(dict.fromkeys(h["stage"] for h in history)):
-            points = [(h["step"], h[key]) for h in history if h["stage"] == stage and h[key] is not None]
+            points = [
+                (h["step"], h[key]) for h in history if h["stage"] == stage and h[key] is not None
+            ]
             if points:
                 axes.plot(*zip(*points, strict=True), ".-", color=f"C{index}", label=stage)
         axes.set(xlabel="Step", ylabel=label)

@@ -33,14 +33,24 @@ def train_in(folder: Path, trainer: Trainer, label: str = "") -> Camera:
     return camera
 
 
-def train(data: Path, val: Path | None, out: Path, settings: Settings, device: torch.device, resume: bool, overwrite: bool) -> None:
+def train(
+    data: Path,
+    val: Path | None,
+    out: Path,
+    settings: Settings,
+    device: torch.device,
+    resume: bool,
+    overwrite: bool,
+) -> None:
     checkpoint, model = out / CHECKPOINT_FILE, out / MODEL_FILE
     if resume and overwrite:
         raise ValueError("give --resume or --overwrite, not both")
     if resume and model.exists() and not checkpoint.exists():
         return terminal.say(f"{out} is finished; there is nothing to resume")
     if not (resume or overwrite) and (checkpoint.exists() or model.exists()):
-        state, advice = ("an unfinished", "--resume, ") if checkpoint.exists() else ("a finished", "")
+        state, advice = (
+            ("an unfinished", "--resume, ") if checkpoint.exists() else ("a finished", "")
+        )
         raise FileExistsError(f"{out} holds {state} run: give {advice}another --out or --overwrite")
     pictures = read_pictures(data, settings, "Training")
     validation = read_pictures(val, settings, "Validation") if val else None
@@ -48,11 +58,15 @@ def train(data: Path, val: Path | None, out: Path, settings: Settings, device: t
         checkpoint.unlink(missing_ok=True)
     trainer = Trainer(settings, pictures, validation, device)
     camera = train_in(out, trainer)
-    terminal.say(f"Tile {camera.pattern}, {trainer.at.decoder_steps} steps on {device}: saved {model}")
+    terminal.say(
+        f"Tile {camera.pattern}, {trainer.at.decoder_steps} steps on {device}: saved {model}"
+    )
 
     paths = (validation or pictures).spread(REPORT_PIXELS, scores.PATCH + 2 * scores.BORDER)
     source = "validation pictures" if val else "training pictures (give --val for held-out ones)"
-    trials = [scores.Trial(out.resolve().name, camera, noise) for noise in sorted(set(settings.noise))]
+    trials = [
+        scores.Trial(out.resolve().name, camera, noise) for noise in sorted(set(settings.noise))
+    ]
     results = scores.evaluate(trials, read_scenes(paths, settings.encoding)) if paths else []
     about = f"The {settings.decoder} decoder, trained by the {settings.recipe} recipe for {trainer.at.decoder_steps} steps."
     if results:
@@ -61,5 +75,13 @@ def train(data: Path, val: Path | None, out: Path, settings: Settings, device: t
         about += f" Scores are on {len(paths)} {source}."
     crops = report.hardest_crops(trials[-1:], paths, settings.encoding)
     tiles = {trials[0].name: str(camera.pattern)}
-    report.write_report(out / "report.html", f"Run {trials[0].name}", about, tiles, results, crops, trainer.at.history)
+    report.write_report(
+        out / "report.html",
+        f"Run {trials[0].name}",
+        about,
+        tiles,
+        results,
+        crops,
+        trainer.at.history,
+    )
     terminal.say(f"Report: {out / 'report.html'}")

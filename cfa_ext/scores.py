@@ -43,7 +43,9 @@ class Score:
         squared = squared[:, BORDER:-BORDER, BORDER:-BORDER]
         self.pictures.append(psnr(squared.mean()).item())
         fits = min(squared.shape[1:]) >= PATCH
-        self.patches.append(psnr(functional.avg_pool2d(squared, PATCH))[0].cpu() if fits else torch.empty(0, 0))
+        self.patches.append(
+            psnr(functional.avg_pool2d(squared, PATCH))[0].cpu() if fits else torch.empty(0, 0)
+        )
 
     def summary(self) -> dict[str, Any]:
         patches = torch.cat([p.flatten() for p in self.patches])
@@ -52,7 +54,14 @@ class Score:
             raise ValueError(f"scoring needs a picture of at least {side}x{side} pixels")
         q25, q50, q75 = patches.quantile(patches.new_tensor([0.25, 0.5, 0.75])).tolist()
         mean = sum(self.pictures) / len(self.pictures)
-        return {"q25": q25, "q50": q50, "q75": q75, "mean_psnr": mean, "pictures": len(self.pictures), "patches": len(patches)}
+        return {
+            "q25": q25,
+            "q50": q50,
+            "q75": q75,
+            "mean_psnr": mean,
+            "pictures": len(self.pictures),
+            "patches": len(patches),
+        }
 
 
 @dataclass
@@ -65,7 +74,9 @@ class Trial:
     score: Score = field(default_factory=Score)
 
 
-def evaluate(trials: Sequence[Trial], scenes: Iterable[tuple[Path, Tensor, str]], seed: int = 0) -> list[dict[str, Any]]:
+def evaluate(
+    trials: Sequence[Trial], scenes: Iterable[tuple[Path, Tensor, str]], seed: int = 0
+) -> list[dict[str, Any]]:
     """Score every trial on the same noisy captures, reading each scene once."""
     encodings = Counter[str]()
     for index, (path, scene, encoding) in enumerate(scenes):
@@ -74,10 +85,23 @@ def evaluate(trials: Sequence[Trial], scenes: Iterable[tuple[Path, Tensor, str]]
             raise ValueError(f"{path} is too small to score: nothing is left inside the border")
         encodings[encoding] += 1
         for trial in trials:
-            trial.score.add(simulate(trial.camera, scene, trial.noise, picture_seed(seed, index)), scene)
-    protocol = {"border": BORDER, "patch": PATCH, "encoding": "+".join(sorted(encodings)), "seed": seed}
+            trial.score.add(
+                simulate(trial.camera, scene, trial.noise, picture_seed(seed, index)), scene
+            )
+    protocol = {
+        "border": BORDER,
+        "patch": PATCH,
+        "encoding": "+".join(sorted(encodings)),
+        "seed": seed,
+    }
     return [
-        {"model": t.name, "pattern": str(t.camera.pattern), "noise": t.noise, **t.score.summary(), **protocol}
+        {
+            "model": t.name,
+            "pattern": str(t.camera.pattern),
+            "noise": t.noise,
+            **t.score.summary(),
+            **protocol,
+        }
         for t in trials
     ]
 

@@ -32,7 +32,9 @@ class Sensor(nn.Module):
         else:
             tile = Pattern.parse(pattern)
             self.letters, self.alpha = tile.letters, math.inf
-            logits = torch.tensor([[[float(a == b) for a in row] for row in tile.rows] for b in self.letters])
+            logits = torch.tensor(
+                [[[float(a == b) for a in row] for row in tile.rows] for b in self.letters]
+            )
         self.logits = nn.Parameter(logits, requires_grad=pattern is None)
         self.register_buffer("filters", torch.tensor([FILTERS[letter] for letter in self.letters]))
 
@@ -79,7 +81,12 @@ class Sensor(nn.Module):
     def entropy(self) -> float:
         """The mean over sites, in nats, as in the paper's Figure 2."""
         alpha = self.alpha if self.logits.requires_grad else math.inf
-        return torch.special.entr(reference.selection(self.logits.detach(), alpha)).sum(0).mean().item()
+        return (
+            torch.special.entr(reference.selection(self.logits.detach(), alpha))
+            .sum(0)
+            .mean()
+            .item()
+        )
 
     def extra_repr(self) -> str:
         return str(self.pattern)

@@ -14,14 +14,18 @@ def parse_noise(text: str) -> tuple[float, float]:
     try:
         levels = [float(part) for part in text.split(":", 1)]
     except ValueError:
-        raise ValueError(f"noise is a number such as 0.01 or a range such as 0:0.04, not {text!r}") from None
+        raise ValueError(
+            f"noise is a number such as 0.01 or a range such as 0:0.04, not {text!r}"
+        ) from None
     return levels[0], levels[-1]
 
 
 def check_noise(low: float, high: float) -> None:
     if not 0 <= low <= high <= 1:
         given = f"{low:g}" if low == high or math.isnan(low) else f"{low:g}:{high:g}"
-        raise ValueError(f"noise is a share of full scale, from 0 to 1 and low to high, not {given}")
+        raise ValueError(
+            f"noise is a share of full scale, from 0 to 1 and low to high, not {given}"
+        )
 
 
 @dataclass(frozen=True)

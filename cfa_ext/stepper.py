@@ -1,10 +1,13 @@
 """One stage of training, and the loop that steps it without waiting for the device."""
 
+import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from cfa_ext import kernels
 
 WARM_UP_STEPS = 3  # before a capture: these create the optimiser's state and cuBLAS's workspace
 
@@ -44,7 +47,11 @@ class Stepper:
         factors, alphas = torch.tensor(schedule).T
         rows = torch.cat([alphas[:, None], factors[:, None] * self.base], 1).to(self.knobs.device)
         self.loss_sum.zero_()
-        with torch.cuda.device(rows.device if rows.is_cuda else -1):
+        # TF32 rounds far below the sensor's noise, and trebles a GPU's rate.
+        with (
+            torch.cuda.device(rows.device if rows.is_cuda else -1),
+            kernels.matmul_precision("tf32"),
+        ):
             for row in rows:
                 self.knobs.copy_(row)
                 if self.graph:
@@ -53,6 +60,10 @@ class Stepper:
                     self.step()
                 else:
                     self._warm_up()
+        if self.graph:  # a replay changes the weights without torch's knowledge
+            torch.autograd.graph.increment_version(
+                [p for g in self.stage.optimiser.param_groups for p in g["params"]]
+            )
         return self.loss_sum.item() / len(rows)
 
     def step(self) -> None:
@@ -78,6 +89,7 @@ class Stepper:
             self.stage.optimiser.zero_grad()  # so that the gradients come from the graph's pool
             for group in self.stage.optimiser.param_groups:
                 group["capturable"] = True
+            gc.collect()  # freeing an old graph during a capture would spoil it
             self.graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(self.graph, stream=self.side):  # records, and runs nothing
                 self.step()

@@ -15,7 +15,9 @@ FORMAT = 1
 MAX_BYTES = 2 << 30
 
 
-def write(path: StrPath, kind: str, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+def write(
+    path: StrPath, kind: str, header: Mapping[str, Any], tensors: Mapping[str, Tensor]
+) -> None:
     metadata = {"cfa_ext": json.dumps({"format": FORMAT, "kind": kind, **header}, allow_nan=False)}
     on_cpu = {name: t.detach().cpu().contiguous() for name, t in tensors.items()}
     write_atomically(path, safetensors.torch.save(on_cpu, metadata))

@@ -8,7 +8,14 @@ from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.progress import (
+    BarColumn,
+    Progress,
+    TaskID,
+    TaskProgressColumn,
+    TextColumn,
+    TimeElapsedColumn,
+)
 from rich.table import Table
 
 from cfa_ext.camera import Camera
@@ -32,7 +39,10 @@ def show_scores(results: Sequence[dict[str, Any]]) -> None:
     keys = "q25", "q50", "q75", "mean_psnr"
     show_table(
         ["model", "noise", "25%", "median", "75%", "mean dB", "tile"],
-        ([r["model"], f"{r['noise']:g}", *(f"{r[key]:.2f}" for key in keys), r["pattern"]] for r in results),
+        (
+            [r["model"], f"{r['noise']:g}", *(f"{r[key]:.2f}" for key in keys), r["pattern"]]
+            for r in results
+        ),
     )
 
 
@@ -46,7 +56,10 @@ def train_visibly(trainer: Trainer, label: str = "") -> Camera:
         TextColumn("{task.fields[note]}", markup=False),
     )
     bars: dict[str, TaskID] = {}
-    with Progress(*columns, console=console, auto_refresh=False) as progress, _stop_on_interrupt(trainer):
+    with (
+        Progress(*columns, console=console, auto_refresh=False) as progress,
+        _stop_on_interrupt(trainer),
+    ):
 
         def watch(stage: str, done: float, history: list[dict[str, Any]]) -> None:
             if stage not in bars:

@@ -118,9 +118,13 @@ class Trainer:
             next_record = (recorded + 1) / RECORDS * stage.steps if recorded >= 0 else 0
             count = int(max(1, min(count, min(next_record, stage.steps) - at.stage_step)))
             began = self._seconds()
-            loss = stepper.run([stage.schedule(at.stage_step + i, progress(i)) for i in range(count)])
+            loss = stepper.run(
+                [stage.schedule(at.stage_step + i, progress(i)) for i in range(count)]
+            )
             if not math.isfinite(loss):
-                raise ArithmeticError(f"the loss diverged near step {at.step}; the last checkpoint is kept")
+                raise ArithmeticError(
+                    f"the loss diverged near step {at.step}; the last checkpoint is kept"
+                )
             at.step, at.stage_step = at.step + count, at.stage_step + count
             at.decoder_steps += count if stage.has_decoder else 0
             pace = (self._seconds() - began) / count
@@ -138,27 +142,34 @@ class Trainer:
 
     def _record(self, stage: str, loss: float | None, validated: bool) -> None:
         sensor = self.camera.sensor
-        self.at.history.append({
-            "stage": stage,
-            "step": self.at.step,
-            "seconds": round(self._seconds(), 2),
-            "loss": loss,
-            "pattern": str(sensor.pattern),
-            "entropy": sensor.entropy(),
-            "validation": self._validate() if validated else None,
-        })
+        self.at.history.append(
+            {
+                "stage": stage,
+                "step": self.at.step,
+                "seconds": round(self._seconds(), 2),
+                "loss": loss,
+                "pattern": str(sensor.pattern),
+                "entropy": sensor.entropy(),
+                "validation": self._validate() if validated else None,
+            }
+        )
 
     @torch.no_grad()
     def _validate(self) -> float:
         """The median PSNR, through the hard tile, of the same noisy crops every time."""
         sensor, decoder = self.camera.eval().sensor, self.camera.decoder
         smallest = self.validation.table[:, 1:].amin(0).tolist()
-        height, width = (block * min(10, side // block) for block, side in zip(decoder.block, smallest, strict=True))
+        height, width = (
+            block * min(10, side // block)
+            for block, side in zip(decoder.block, smallest, strict=True)
+        )
         shape = VALIDATION_CROPS, height, width
         scenes, light = self.validation.cut(sensor.filters, -2000, 0, shape, self.settings.noise)
         estimates = torch.cat([decoder(s) for s in sensor.select(light).split(4)]).clamp(0, 1)
         self.camera.train()
-        return scores.psnr((estimates - decoder.crop(scenes)).square().mean((1, 2, 3))).median().item()
+        return (
+            scores.psnr((estimates - decoder.crop(scenes)).square().mean((1, 2, 3))).median().item()
+        )
 
     def _save(self, stage: Stage) -> None:
         if not self.checkpoint:
@@ -167,9 +178,16 @@ class Trainer:
         for index, state in stage.optimiser.state_dict()["state"].items():
             tensors |= {f"optimiser.{index}.{name}": t for name, t in state.items()}
         if not all(t.isfinite().all() for t in tensors.values()):
-            raise ArithmeticError(f"the weights diverged near step {self.at.step}; the last checkpoint is kept")
+            raise ArithmeticError(
+                f"the weights diverged near step {self.at.step}; the last checkpoint is kept"
+            )
         self.at.seconds = self._seconds()
-        store.write(self.checkpoint, "checkpoint", {"run": self.identity, "position": asdict(self.at)}, tensors)
+        store.write(
+            self.checkpoint,
+            "checkpoint",
+            {"run": self.identity, "position": asdict(self.at)},
+            tensors,
+        )
 
     def _read_checkpoint(self) -> dict[str, torch.Tensor] | None:
         if not self.checkpoint or not self.checkpoint.exists():

@@ -161,9 +161,8 @@ CFA_INLINE void select_site_backward(const MosaicShape& s, double alpha, const T
 // Pads by whole tile periods, so that a pixel outside the frame has its site's filter.
 CFA_INLINE int source_pixel(const Axis& axis, int on_grid) {
   const int i = on_grid - axis.shift;
-  if (i < 0) return i + ceil_div(-i, axis.period) * axis.period;
-  if (i >= axis.size) return i - ceil_div(i - axis.size + 1, axis.period) * axis.period;
-  return i;
+  const int last = axis.size - 1, mask = axis.period - 1;  // a period divides 8
+  return i < 0 ? i & mask : i > last ? last - ((last - i) & mask) : i;
 }
 
 CFA_INLINE int blocks(const Axis& axis) { return ceil_div(axis.size + axis.shift, paper::kBlock); }

@@ -1,5 +1,3 @@
-import os
-
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -24,8 +22,6 @@ if ON_SHIM:
 else:
     BACKENDS = kernels.cpu.instruction_sets() + ([] if kernels.cuda_obstacle() else ["cuda"])
 DEVICES = ["cpu"] + (["cuda"] if "cuda" in BACKENDS else [])
-if only := os.environ.get("CFA_TEST_DEVICE"):
-    BACKENDS, DEVICES = [b for b in BACKENDS if (b == "cuda") == (only == "cuda")], [only]
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +36,9 @@ def backend(request):
         kernels.cpu.configure(reverse=request.param == "reverse")
     elif request.param != "cuda":
         kernels.cpu.use_instruction_set(request.param)
-        request.addfinalizer(lambda: kernels.cpu.use_instruction_set(kernels.cpu.instruction_sets()[0]))
+        request.addfinalizer(
+            lambda: kernels.cpu.use_instruction_set(kernels.cpu.instruction_sets()[0])
+        )
     return torch.device("cuda" if request.param == "cuda" else "cpu")
 
 

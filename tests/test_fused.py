@@ -39,7 +39,16 @@ def test_kernel(backend, fast, pattern, shape, shift, normalise, offset):
     camera = random_camera(pattern, normalise, offset)
     mosaic = frames(camera, shape)
     packed = pack(layout, camera.decoder.state_dict(), offset).to(backend)
-    arguments = mosaic.to(backend), packed, camera.pattern.period, shift, 1 if "W" in str(camera.pattern) else 1 / 3, offset, normalise, fast
+    arguments = (
+        mosaic.to(backend),
+        packed,
+        camera.pattern.period,
+        shift,
+        1 if "W" in str(camera.pattern) else 1 / 3,
+        offset,
+        normalise,
+        fast,
+    )
     got, want = ops.reconstruct(*arguments), float64_reconstruction(camera, mosaic, shift)
     assert ((want > 0) & (want < 1)).float().mean() > 0.9  # clipping hides nothing
     if fast:
@@ -59,7 +68,12 @@ def test_every_candidate(backend):
     packed = pack("fragments", camera.decoder.state_dict(), 0.03).to(backend)
     want = float64_reconstruction(camera, mosaic)
     for index in range(len(module.candidates())):
-        assert_fast(ops.reconstruct(mosaic.to(backend), packed, (2, 2), (0, 0), 1 / 3, 0.03, True, True, index), want)
+        assert_fast(
+            ops.reconstruct(
+                mosaic.to(backend), packed, (2, 2), (0, 0), 1 / 3, 0.03, True, True, index
+            ),
+            want,
+        )
 
 
 @off_shim
@@ -113,4 +127,6 @@ def test_integer_sums_cannot_overflow(backend):
 def test_weights_of_the_wrong_size_are_refused(backend):
     mosaic = torch.ones(1, 1, 8, 8, device=backend)
     with pytest.raises(ValueError, match="not packed"):
-        ops.reconstruct(mosaic, mosaic.new_zeros(64, dtype=torch.uint8), (2, 2), (0, 0), 1, 0.03, True, True)
+        ops.reconstruct(
+            mosaic, mosaic.new_zeros(64, dtype=torch.uint8), (2, 2), (0, 0), 1, 0.03, True, True
+        )

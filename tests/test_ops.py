@@ -29,7 +29,12 @@ def check(name, tensors, options, device, dtype=torch.float32, view="plain"):
     theirs = [t.to(dtype).double().detach().requires_grad_() for t in tensors]
     got, want = getattr(ops, name)(*ours, *options), getattr(reference, name)(*theirs, *options)
     grad = torch.randn(want.shape, dtype=dtype)
-    got_all = [got, *torch.autograd.grad(got, ours, viewed(grad.to(device), view) if grad.dim() else grad.to(device))]
+    got_all = [
+        got,
+        *torch.autograd.grad(
+            got, ours, viewed(grad.to(device), view) if grad.dim() else grad.to(device)
+        ),
+    ]
     want_all = [want, *torch.autograd.grad(want, theirs, grad.double())]
     tolerance = 2e-5 if dtype == torch.float32 else 1e-11
     for a, b in zip(got_all, want_all, strict=True):
@@ -39,17 +44,32 @@ def check(name, tensors, options, device, dtype=torch.float32, view="plain"):
 
 
 @given(
-    st.tuples(st.integers(0, 3), st.integers(1, 9), st.integers(0, 21), st.sampled_from([0, 1, 3, 8, 20, 37])),
+    st.tuples(
+        st.integers(0, 3),
+        st.integers(1, 9),
+        st.integers(0, 21),
+        st.sampled_from([0, 1, 3, 8, 20, 37]),
+    ),
     st.tuples(st.integers(1, 9), st.integers(1, 9)),
     st.sampled_from([0.0, 1.0, 7.5, math.inf]),
     dtypes,
     views,
 )
 def test_mosaic_sample(backend, shape, tile, alpha, dtype, view):
-    check("mosaic_sample", [torch.rand(shape), torch.randn(shape[1], *tile)], [alpha], backend, dtype, view)
+    check(
+        "mosaic_sample",
+        [torch.rand(shape), torch.randn(shape[1], *tile)],
+        [alpha],
+        backend,
+        dtype,
+        view,
+    )
 
 
-@pytest.mark.parametrize(("shape", "tile"), [((128, 4, 24, 24), (8, 8)), ((1, 5, 301, 403), (6, 4)), ((2, 6, 50, 64), (3, 5))])
+@pytest.mark.parametrize(
+    ("shape", "tile"),
+    [((128, 4, 24, 24), (8, 8)), ((1, 5, 301, 403), (6, 4)), ((2, 6, 50, 64), (3, 5))],
+)
 def test_mosaic_sample_large(backend, shape, tile):
     check("mosaic_sample", [torch.rand(shape), torch.randn(shape[1], *tile)], [2.0], backend)
 
@@ -60,31 +80,61 @@ def test_mosaic_sample_takes_the_first_of_equal_logits(backend):
 
 
 def test_mosaic_sample_at_the_papers_final_alpha(backend):
-    check("mosaic_sample", [torch.rand(2, 4, 8, 8), torch.randn(4, 8, 8)], [1407.25], backend, torch.float64)
+    check(
+        "mosaic_sample",
+        [torch.rand(2, 4, 8, 8), torch.randn(4, 8, 8)],
+        [1407.25],
+        backend,
+        torch.float64,
+    )
 
 
 def test_mosaic_sample_with_alpha_on_the_device(backend):
     x, logits = torch.rand(2, 4, 9, 9, device=backend), torch.randn(4, 3, 3, device=backend)
-    assert_close(ops.mosaic_sample(x, logits, x.new_tensor(3.0)), reference.mosaic_sample(x, logits, 3.0))
+    assert_close(
+        ops.mosaic_sample(x, logits, x.new_tensor(3.0)), reference.mosaic_sample(x, logits, 3.0)
+    )
 
 
 sizes = st.sampled_from([0, 1, 2, 7, 16, 33, 72, 130])
 
 
-@given(sizes, sizes, sizes, st.sampled_from([None, 0.03]), st.sampled_from(["none", "relu", "exp"]), dtypes, views)
+@given(
+    sizes,
+    sizes,
+    sizes,
+    st.sampled_from([None, 0.03]),
+    st.sampled_from(["none", "relu", "exp"]),
+    dtypes,
+    views,
+)
 def test_dense(backend, rows, inputs, outputs, offset, activation, dtype, view):
-    tensors = [torch.rand(rows, inputs), torch.randn(outputs, inputs) / max(inputs, 1), torch.randn(outputs)]
+    tensors = [
+        torch.rand(rows, inputs),
+        torch.randn(outputs, inputs) / max(inputs, 1),
+        torch.randn(outputs),
+    ]
     check("dense", tensors, [offset, activation], backend, dtype, view)
 
 
-@pytest.mark.parametrize(("shape", "outputs"), [((5,), 3), ((2, 3, 577), 70), ((270, 40), 790), ((600, 9), 20), ((3, 20), 600)])
+@pytest.mark.parametrize(
+    ("shape", "outputs"),
+    [((5,), 3), ((2, 3, 577), 70), ((270, 40), 790), ((600, 9), 20), ((3, 20), 600)],
+)
 def test_log_linear(backend, shape, outputs):
-    check("log_linear", [torch.rand(shape), torch.randn(outputs, shape[-1]) / shape[-1]], [0.03], backend)
+    check(
+        "log_linear",
+        [torch.rand(shape), torch.randn(outputs, shape[-1]) / shape[-1]],
+        [0.03],
+        backend,
+    )
 
 
 def test_log_linear_over_the_whole_range_of_floats(backend):
     x = torch.cat([torch.logspace(-37, 38, 500), torch.tensor([0.0, -1.0, math.nan])])[:, None]
-    got = ops.log_linear(x[:500].to(backend), torch.tensor([[1.0], [-0.5], [2.0]], device=backend), 0.0)
+    got = ops.log_linear(
+        x[:500].to(backend), torch.tensor([[1.0], [-0.5], [2.0]], device=backend), 0.0
+    )
     want = torch.cat([x, x.rsqrt(), x * x], 1)[:500]
     assert_close(got.cpu(), want, rtol=5e-5, atol=1e-37)
     special = ops.log_linear(x[500:].to(backend), torch.ones(1, 1, device=backend), 0.0)
@@ -108,7 +158,9 @@ GRADCHECKS = {
 @pytest.mark.parametrize("name", GRADCHECKS)
 def test_gradcheck(backend, name):
     shapes, options = GRADCHECKS[name]
-    tensors = [torch.rand(s, dtype=torch.float64, device=backend, requires_grad=True) for s in shapes]
+    tensors = [
+        torch.rand(s, dtype=torch.float64, device=backend, requires_grad=True) for s in shapes
+    ]
     assert torch.autograd.gradcheck(lambda *ts: getattr(ops, name)(*ts, *options), tensors)
 
 
@@ -116,8 +168,13 @@ def test_gradcheck(backend, name):
 def test_gradient_of_one_argument_alone(backend, name):
     shapes, options = GRADCHECKS[name]
     for wanted in range(len(shapes)):
-        tensors = [torch.rand(s, device=backend, requires_grad=i == wanted) for i, s in enumerate(shapes)]
-        got, want = (torch.autograd.grad(getattr(m, name)(*tensors, *options).sum(), tensors[wanted]) for m in (ops, reference))
+        tensors = [
+            torch.rand(s, device=backend, requires_grad=i == wanted) for i, s in enumerate(shapes)
+        ]
+        got, want = (
+            torch.autograd.grad(getattr(m, name)(*tensors, *options).sum(), tensors[wanted])
+            for m in (ops, reference)
+        )
         assert_close(got, want, atol=1e-5, rtol=1e-4)
 
 
@@ -127,9 +184,19 @@ def picture_buffer(shapes, channels):
     return torch.randint(65536, (int(counts.sum()),)).to(torch.uint16), table
 
 
-@given(st.sampled_from([(5, 8, 8), (3, 7, 9), (1, 1, 1), (40, 9, 9)]), st.integers(1, 4), st.integers(-5, 10**7), st.integers(0, 2**40), st.sampled_from([0.0, 1.0]))
+@given(
+    st.sampled_from([(5, 8, 8), (3, 7, 9), (1, 1, 1), (40, 9, 9)]),
+    st.integers(1, 4),
+    st.integers(-5, 10**7),
+    st.integers(0, 2**40),
+    st.sampled_from([0.0, 1.0]),
+)
 def test_cut_patches(backend, shape, channels, step, seed, jitter):
-    tensors = [*picture_buffer([(9, 9), (30, 17), (12, 40)], channels), torch.rand(4, channels) / channels, torch.tensor(step)]
+    tensors = [
+        *picture_buffer([(9, 9), (30, 17), (12, 40)], channels),
+        torch.rand(4, channels) / channels,
+        torch.tensor(step),
+    ]
     got = ops.cut_patches(*(t.to(backend) for t in tensors), seed, shape, (0.01, 0.05), jitter)
     want = reference.cut_patches(*tensors, seed, shape, (0.01, 0.05), jitter)
     assert_close([t.cpu() for t in got], list(want), atol=3e-6, rtol=0)
@@ -137,19 +204,33 @@ def test_cut_patches(backend, shape, channels, step, seed, jitter):
 
 def test_patch_noise_is_gaussian_and_independent(backend):
     pixels = torch.full((24 * 24,), 32768, dtype=torch.uint16, device=backend)
-    arguments = pixels, torch.tensor([[0, 24, 24]], device=backend), torch.ones(2, 1, device=backend)
-    light = [ops.cut_patches(*arguments, torch.tensor(step, device=backend), 0, (64, 24, 24), (0.01, 0.01))[1] for step in (0, 1)]
+    arguments = (
+        pixels,
+        torch.tensor([[0, 24, 24]], device=backend),
+        torch.ones(2, 1, device=backend),
+    )
+    light = [
+        ops.cut_patches(
+            *arguments, torch.tensor(step, device=backend), 0, (64, 24, 24), (0.01, 0.01)
+        )[1]
+        for step in (0, 1)
+    ]
     z = (torch.stack(light) - 0.5) / 0.01
     assert abs(z.mean()) < 0.01 and abs(z.std() - 1) < 0.01 and abs(z.pow(4).mean() - 3) < 0.08
     for axis in range(5):
         assert abs((z * z.roll(1, axis)).mean()) < 0.015
 
 
-@pytest.mark.parametrize("row", [[-1, 8, 8], [1, 8, 8], [0, 3, 8], [0, 2**40, 2**40], [2**62, 8, 8]])
+@pytest.mark.parametrize(
+    "row", [[-1, 8, 8], [1, 8, 8], [0, 3, 8], [0, 2**40, 2**40], [2**62, 8, 8]]
+)
 def test_a_wrong_picture_table_is_never_followed(backend, row):
     pixels, _ = picture_buffer([(8, 8)], 1)
     tensors = pixels, torch.tensor([row]), torch.ones(1, 1), torch.tensor(0)
-    assert all(t.isnan().all() for t in ops.cut_patches(*(t.to(backend) for t in tensors), 0, (2, 4, 4), (0, 0)))
+    assert all(
+        t.isnan().all()
+        for t in ops.cut_patches(*(t.to(backend) for t in tensors), 0, (2, 4, 4), (0, 0))
+    )
 
 
 any_tensor = st.builds(
@@ -159,14 +240,21 @@ any_tensor = st.builds(
 )
 
 
-@pytest.mark.parametrize(("name", "option"), [("mosaic_sample", 1.0), ("log_linear", 0.1), ("gate_sum", True)])
+@pytest.mark.parametrize(
+    ("name", "option"), [("mosaic_sample", 1.0), ("log_linear", 0.1), ("gate_sum", True)]
+)
 @given(a=any_tensor, b=any_tensor)
 def test_any_arguments_give_the_twins_result_or_an_error(backend, name, option, a, b):
     try:
         got = getattr(ops, name)(a.to(backend), b.to(backend), option)
     except (ValueError, TypeError):
         return
-    assert_close(got.cpu().double(), getattr(reference, name)(a.double(), b.double(), option), atol=1e-5, rtol=0)
+    assert_close(
+        got.cpu().double(),
+        getattr(reference, name)(a.double(), b.double(), option),
+        atol=1e-5,
+        rtol=0,
+    )
 
 
 def test_errors_name_the_shapes(backend):

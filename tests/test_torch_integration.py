@@ -20,9 +20,27 @@ def samples(device):
     table, step = torch.tensor([[0, 10, 10]], device=device), torch.tensor(3, device=device)
     return {
         "mosaic_sample": (rand(2, 4, 9, 7), rand(4, 2, 3), 2.0),
-        "mosaic_sample_backward": (plain(2, 1, 9, 7), plain(2, 4, 9, 7), plain(4, 2, 3), 2.0, False, True),
+        "mosaic_sample_backward": (
+            plain(2, 1, 9, 7),
+            plain(2, 4, 9, 7),
+            plain(4, 2, 3),
+            2.0,
+            False,
+            True,
+        ),
         "dense": (rand(2, 3, 5), rand(4, 5), rand(4), 0.1, "exp", False),
-        "dense_backward": (plain(3, 4), plain(3, 5), plain(4, 5), plain(3, 4), None, "relu", False, True, True, False),
+        "dense_backward": (
+            plain(3, 4),
+            plain(3, 5),
+            plain(4, 5),
+            plain(3, 4),
+            None,
+            "relu",
+            False,
+            True,
+            True,
+            False,
+        ),
         "gate_sum": (rand(3, 4, 6), rand(3, 4, 6), True),
         "gate_sum_backward": (plain(3), plain(3, 6), plain(3, 6), False),
         "cut_patches": (pixels, table, plain(4, 3), step, 0, [2, 4, 5], 0.0, 0.1, 0.0),
@@ -39,7 +57,17 @@ def test_opcheck_reconstruct(device):
     if not (layout := kernels.layout(device, fast)):
         pytest.skip("this card has no fused kernel")
     packed = pack(layout, random_camera().decoder.state_dict(), 0.03).to(device)
-    arguments = torch.rand(1, 1, 9, 20, device=device), packed, [2, 2], [0, 1], 1 / 3, 0.03, True, fast, 0
+    arguments = (
+        torch.rand(1, 1, 9, 20, device=device),
+        packed,
+        [2, 2],
+        [0, 1],
+        1 / 3,
+        0.03,
+        True,
+        fast,
+        0,
+    )
     torch.library.opcheck(torch.ops.cfa_ext.reconstruct.default, arguments)
 
 

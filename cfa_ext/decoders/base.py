@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from cfa_ext import reference
+from cfa_ext import kernels, reference
 
 
 def block_for(period: tuple[int, int]) -> tuple[int, int]:
@@ -34,7 +35,24 @@ def windows(blocks: Tensor, side: int) -> Tensor:
     if rows == columns == side:  # a training patch: no copy
         return blocks.reshape(batch, 1, 1, -1)
     rows, columns = rows - side + 1, columns - side + 1
-    return torch.cat([blocks[:, y : y + rows, x : x + columns] for y in range(side) for x in range(side)], 3)
+    return torch.cat(
+        [blocks[:, y : y + rows, x : x + columns] for y in range(side) for x in range(side)], 3
+    )
+
+
+@register_optimizer_step_post_hook
+def _mark_changed(optimiser: torch.optim.Optimizer, *_: object) -> None:
+    """Fused optimisers change weights without raising their version, which the stamp relies on."""
+    stepped = (p for group in optimiser.param_groups for p in group["params"] if p.grad is not None)
+    torch.autograd.graph.increment_version([p for p in stepped if getattr(p, "cfa_stamped", False)])
+
+
+def weights_stamp(module: nn.Module) -> object:
+    """Changes when the module's weights may have, so that what is derived from them is redone."""
+    tensors = *module.parameters(), *module.buffers()
+    for tensor in tensors:
+        vars(tensor)["cfa_stamped"] = True
+    return [(t.data_ptr(), 0 if t.is_inference() else t._version) for t in tensors]
 
 
 @dataclass(frozen=True)
@@ -51,7 +69,7 @@ class Decoder(nn.Module):
 
     kind: ClassVar[str]
     margin_blocks: ClassVar[int] = 1
-    piece_blocks: ClassVar[int] = 1024  # how many to decode at once; bounds the memory
+    piece_blocks: ClassVar[int] = 256  # how many to decode at once; bounds the memory
 
     def __init__(self, block: tuple[int, int], **options: Any) -> None:
         super().__init__()
@@ -67,12 +85,19 @@ class Decoder(nn.Module):
         self, mosaic: Tensor, framing: Framing, fast: bool, probe: Callable[[], Tensor]
     ) -> Tensor:
         """Whole frames, clipped. A decoder with a 16-bit path checks it on `probe()` first."""
-        return self.in_pieces(self, mosaic, framing)
+        return self.in_pieces(
+            self, mosaic, framing, self.piece_blocks * (1 if mosaic.is_cpu else 3)
+        )
 
-    def in_pieces(self, decode: Callable[[Tensor], Tensor], mosaic: Tensor, framing: Framing) -> Tensor:
+    @kernels.matmul_precision("ieee")
+    def in_pieces(
+        self, decode: Callable[[Tensor], Tensor], mosaic: Tensor, framing: Framing, budget: int
+    ) -> Tensor:
+        """Applies `decode`, which acts like `forward`, to at most `budget` blocks at a time."""
         batch, _, height, width = mosaic.shape
-        budget = self.piece_blocks * (1 if mosaic.is_cpu else 4)
-        down, across = (math.ceil((mosaic.shape[2 + a] + framing.shift[a]) / self.block[a]) for a in (0, 1))
+        down, across = (
+            math.ceil((mosaic.shape[2 + a] + framing.shift[a]) / self.block[a]) for a in (0, 1)
+        )
         # Near-square pieces of equal size spend the least on margins.
         columns = math.ceil(across / math.ceil(across / max(math.isqrt(budget), budget // down)))
         rows = math.ceil(down / math.ceil(down / (budget // columns)))
@@ -87,7 +112,9 @@ class Decoder(nn.Module):
                 grid = torch.arange(start - margin, stop + margin, device=mosaic.device)
                 low, high = max(start, shift), min(stop, size + shift)
                 source = reference.source_pixels(grid, size, framing.period[axis], shift)
-                result.append((source, slice(low - start, high - start), slice(low - shift, high - shift)))
+                result.append(
+                    (source, slice(low - start, high - start), slice(low - shift, high - shift))
+                )
             return result
 
         out = mosaic.new_empty(batch, 3, height, width)
@@ -95,6 +122,8 @@ class Decoder(nn.Module):
         for n in range(0, batch, images):
             for ys, from_y, to_y in vertical:
                 for xs, from_x, to_x in horizontal:
-                    piece = mosaic[n : n + images, :, ys[:, None], xs].mul_(framing.scale).clamp_(0, 1)
+                    piece = (
+                        mosaic[n : n + images, :, ys[:, None], xs].mul_(framing.scale).clamp_(0, 1)
+                    )
                     out[n : n + images, :, to_y, to_x] = decode(piece)[..., from_y, from_x]
         return out.clamp_(0, 1)

@@ -37,7 +37,9 @@ def _quantise(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _for_cpu(w: Mapping[str, Tensor], offset: float, pairs: bool) -> Tensor:
-    def layer(weight: Tensor, bias: Tensor, group: int, copies: int = 1, unit: Tensor | None = None) -> Tensor:
+    def layer(
+        weight: Tensor, bias: Tensor, group: int, copies: int = 1, unit: Tensor | None = None
+    ) -> Tensor:
         words = weight if unit is None else weight.short().view(torch.int32)
         grouped = words.unflatten(0, (-1, group)).transpose(1, 2)
         return _bytes(copies, grouped, torch.ones_like(bias) if unit is None else unit, bias)
@@ -86,7 +88,9 @@ def _for_tensor_cores(w: Mapping[str, Tensor], offset: float) -> Tensor:
 
     # The kernel works in base 2, which leaves the weights as they are. It walks the window by
     # column of taps, then pair of pixel rows, then row of taps.
-    weight = w["products.weight"].view(POSITIONS, 72, 3, 3, 4, 16).permute(0, 1, 3, 4, 2, 5).flatten(2)
+    weight = (
+        w["products.weight"].view(POSITIONS, 72, 3, 3, 4, 16).permute(0, 1, 3, 4, 2, 5).flatten(2)
+    )
     bias = weight.sum(2) * math.log2(TYPICAL_LIGHT + offset)
     products = _stages(_fragments(weight).reshape(-1, 54, 32, 4), bias.repeat_interleave(6, 0))
 
@@ -94,6 +98,8 @@ def _for_tensor_cores(w: Mapping[str, Tensor], offset: float) -> Tensor:
     mix = _fragments(functional.pad(w["mix.weight"], (0, 8)).unflatten(0, (3, 24))).flatten(1, 2)
     colours = _stages(
         torch.cat([gates, mix.repeat(POSITIONS, 1, 1, 1)], 1),
-        torch.cat([w["gates.bias"].view(-1, 24), w["mix.bias"].view(3, 24).repeat(POSITIONS, 1)], 1),
+        torch.cat(
+            [w["gates.bias"].view(-1, 24), w["mix.bias"].view(3, 24).repeat(POSITIONS, 1)], 1
+        ),
     )
     return _bytes(1, *features, _bytes(POSITIONS, products, colours))[0]

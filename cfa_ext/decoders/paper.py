@@ -27,7 +27,9 @@ class PaperDecoder(Decoder):
         offset: float = 1e-8,
         normalise: bool = False,
     ) -> None:
-        super().__init__(block, proposals=proposals, features=features, offset=offset, normalise=normalise)
+        super().__init__(
+            block, proposals=proposals, features=features, offset=offset, normalise=normalise
+        )
         self.offset, self.normalise = offset, normalise
         pixels, values = math.prod(block), 3 * proposals
         self.products = nn.Linear(9 * pixels, pixels * values, bias=False)
@@ -44,8 +46,6 @@ class PaperDecoder(Decoder):
         self.fused = FusedKernel(offset, normalise) if fusable else None
 
     def forward(self, s: Tensor) -> Tensor:
-        if self.fused and self.training:
-            self.fused.forget()  # fused optimisers change weights without marking them changed
         blocks = to_blocks(s, self.block)
         proposals, gates = self.propose(blocks), self.gate(blocks)
         shape = (*gates.shape[:3], -1, self.options["proposals"])
@@ -64,7 +64,9 @@ class PaperDecoder(Decoder):
         """The second path: convolutions that weigh the proposals."""
         x = blocks
         for layer, side in (self.conv1, 1), (self.conv2, 2), (self.conv3, 2), (self.gates, 1):
-            x = ops.dense(windows(x, side) if side > 1 else x, layer.weight, layer.bias, activation="relu")
+            x = ops.dense(
+                windows(x, side) if side > 1 else x, layer.weight, layer.bias, activation="relu"
+            )
         return x
 
     def reconstruct(

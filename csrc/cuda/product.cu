@@ -122,6 +122,17 @@ CFA_DEVICE void multiply_plainly(const T* a, const T* b, T (&sums)[Rows][Columns
   }
 }
 
+template <class T, int Rows, int Columns>
+CFA_DEVICE void multiply(const T* a, const T* b, bool tf32, T (&sums)[Rows][Columns][4]) {
+  if constexpr (sizeof(T) == 4) {
+    CFA_IF_AMPERE {
+      if (tf32) return multiply_on_tensor_cores<true>(a, b, sums);
+      return multiply_on_tensor_cores<false>(a, b, sums);
+    }
+  }
+  multiply_plainly(a, b, sums);
+}
+
 // A block sums over `span` of the depth; if that is not all of it, the blocks add atomically.
 template <class T, class Tile>
 __global__ void __launch_bounds__(32 * Tile::kWarps) product_kernel(Product<T> p, int64_t span) {
@@ -145,30 +156,30 @@ __global__ void __launch_bounds__(32 * Tile::kWarps) product_kernel(Product<T> p
     ptx::sync_block();
     next_a.load(p.a, row, p.m, k + kDepth, end);
     next_b.load(p.b, column, p.n, k + kDepth, end);
-    const T *own_a = a + warp_row * kPitch, *own_b = b + warp_column * kPitch;
-    if constexpr (sizeof(T) == 8 || !ptx::kAmpere)
-      multiply_plainly(own_a, own_b, sums);
-    else if (p.tf32)
-      multiply_on_tensor_cores<true>(own_a, own_b, sums);
-    else
-      multiply_on_tensor_cores<false>(own_a, own_b, sums);
+    multiply(a + warp_row * kPitch, b + warp_column * kPitch, p.tf32, sums);
     ptx::sync_block();
   }
 
-  with_map(p.mapping.map, [&](auto fixed) {
-    constexpr Map kMap = decltype(fixed)::kMap;
+  const auto each_output = [&](auto body) {
     CFA_UNROLL for (int j = 0; j < Tile::kRowTiles * Tile::kColumnTiles * 4; ++j) {
       const int m = j / 4 / Tile::kColumnTiles, n = j / 4 % Tile::kColumnTiles, i = j % 4;
       const int64_t y = row + warp_row + row_of(m, i), x = column + warp_column + column_of(n, i);
       if (y >= p.m || x >= p.n) continue;
-      const int64_t at = y * p.n + x;
-      const T sum = sums[m][n][i] + (p.bias && !begin ? p.bias[x] : 0);
-      const T value = apply(kMap, sum, reads_other(kMap) ? p.mapping.other[at] : 0, p.mapping.offset);
-      if (span < p.k)
-        ptx::atomic_add(p.out + at, value);
-      else
-        p.out[at] = value;
+      body(sums[m][n][i], y * p.n + x, x);
     }
+  };
+  // Every load comes before the first store, which might alias it.
+  with_map(p.mapping.map, [&](auto fixed) {
+    constexpr Map kMap = decltype(fixed)::kMap;
+    each_output([&](T& sum, int64_t at, int64_t x) {
+      sum = apply(kMap, sum + (p.bias && !begin ? p.bias[x] : 0), reads_other(kMap) ? p.mapping.other[at] : 0, p.mapping.offset);
+    });
+  });
+  each_output([&](T sum, int64_t at, int64_t) {
+    if (span < p.k)
+      ptx::atomic_add(p.out + at, sum);
+    else
+      p.out[at] = sum;
   });
 }
 

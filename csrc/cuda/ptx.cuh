@@ -11,10 +11,11 @@
 
 namespace cfa::ptx {
 
+// Guards code that needs cp.async or the two mma shapes below.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
-constexpr bool kAmpere = false;
+#define CFA_IF_AMPERE if constexpr (false)
 #else
-constexpr bool kAmpere = true;  // has cp.async and the two mma shapes below
+#define CFA_IF_AMPERE if constexpr (true)
 #endif
 
 __device__ __forceinline__ char* shared_memory() {
@@ -34,6 +35,13 @@ __device__ __forceinline__ T load_shared(const void* from) {
 template <class T>
 __device__ __forceinline__ void store_shared(void* to, T value) {
   *static_cast<T*>(to) = value;
+}
+
+// The thread's lane. Volatile, so that what is derived from it is not kept across outer loops.
+__device__ __forceinline__ int fresh_lane() {
+  int lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane & 31;
 }
 
 __device__ __forceinline__ void sync_block() { __syncthreads(); }

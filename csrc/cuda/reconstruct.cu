@@ -31,23 +31,22 @@ struct Traits {
   static_assert(kSharedBytes <= 227 * 1024);
 };
 
-CFA_DEVICE int lane() { return threadIdx.x % 32; }
-
 // Fills a plane with map(light) of the region and its halo.
 template <class T, class Transform>
 CFA_DEVICE void load_region(const Reconstruct& p, Region region, char* plane, Transform map) {
+  const int lane = ptx::fresh_lane();
   const float* image = p.mosaic + region.image * p.y.size * p.x.size;
   ptx::sync_warp();
   CFA_ROLLED for (int row = 0; row < T::kRows + 2; ++row) {
     float2 light[kPitch];
     CFA_UNROLL for (int slot = 0; slot < kPitch; ++slot) {
-      const int y = source_pixel(p.y, region.top + (row - 1) * kBlock + lane() / 4);
-      const int x = region.left + (slot - 1) * kBlock + lane() % 4 * 2;
+      const int y = source_pixel(p.y, region.top + (row - 1) * kBlock + lane / 4);
+      const int x = region.left + (slot - 1) * kBlock + lane % 4 * 2;
       const float* line = image + int64_t(y) * p.x.size;
       light[slot] = {line[source_pixel(p.x, x)], line[source_pixel(p.x, x + 1)]};
     }
     CFA_UNROLL for (int slot = 0; slot < kPitch; ++slot) {
-      ptx::store_shared(plane + (row * kPitch + slot) * kSlotBytes + lane() * 4,
+      ptx::store_shared(plane + (row * kPitch + slot) * kSlotBytes + lane * 4,
                         ptx::to_halves(map(saturate(light[slot].x * p.scale)),
                                        map(saturate(light[slot].y * p.scale))));
     }
@@ -63,66 +62,94 @@ CFA_DEVICE uint4 as_operand(const float (&left)[4], const float (&right)[4]) {
 
 CFA_DEVICE float of_column(float2 pair, int i) { return i % 2 ? pair.y : pair.x; }
 
-// One layer of the features. slot(tile, row) gives the top left input of each output.
-template <class T, int Taps, int Planes, int Tiles, class Slot>
-CFA_DEVICE void convolve(typename T::Ring& ring, const char* planes, Slot slot,
-                         uint4 (&out)[Tiles][kFeatureSteps]) {
-  CFA_UNROLL for (int half = 0; half < 2; ++half) {
-    float sums[Tiles][8][4] = {};
-    Stage stage;
-    CFA_ROLLED for (int step = 0; step < Taps * Taps * Planes; ++step) {
-      stage = ring.next();
-      const int tap = step / Planes;
-      const char* in = planes + step % Planes * T::kPlaneBytes +
-                       (tap / Taps * kPitch + tap % Taps) * kSlotBytes + lane() / 16 * 16;
-      uint4 a[Tiles];
-      stage.each_fragment<0, 32>([&](int i, uint2 b) {
-        CFA_UNROLL for (int t = 0; t < Tiles; ++t) {
-          if (i % 8 == 0)
-            a[t] = ptx::load_matrices(in + slot(t, lane() % 16) * kSlotBytes + i / 8 * 32);
-          ptx::mma_f16(sums[t][i % 8], a[t], b);
-        }
-      });
-    }
-    CFA_UNROLL for (int n = 0; n < 8; ++n) {
-      const float2 bias = stage.bias(n);
-      CFA_UNROLL for (int t = 0; t < Tiles; ++t) {
-        CFA_UNROLL for (int i = 0; i < 4; ++i) {
-          sums[t][n][i] = fmaxf(sums[t][n][i] + of_column(bias, i), 0.f);
-        }
-        if (n % 2) out[t][half * 4 + n / 2] = as_operand(sums[t][n - 1], sums[t][n]);
-      }
-    }
-  }
-}
-
-// A layer of Rows x Columns blocks whose output replaces its input.
-template <class T, int Taps, int Planes, int Rows, int Columns>
-CFA_DEVICE void convolve_in_place(typename T::Ring& ring, char* planes) {
-  constexpr int kCount = Rows * Columns, kTiles = (kCount + 15) / 16;
-  const auto slot = [](int tile, int row) {
+// Where the rows of a layer's tiles lie in a plane: Rows x Columns blocks in reading order.
+template <int Rows, int Columns>
+struct Halo {
+  static constexpr int kCount = Rows * Columns, kTiles = (kCount + 15) / 16;
+  static CFA_DEVICE int slot(int tile, int row) {
     const int index = lesser(tile * 16 + row, kCount - 1);
     return index / Columns * kPitch + index % Columns;
-  };
-  uint4 out[kTiles][kFeatureSteps];
-  convolve<T, Taps, Planes>(ring, planes, slot, out);
+  }
+};
+
+// The same for the region's own blocks, in the order that Traits describes.
+template <class T>
+struct Own {
+  static constexpr int kTiles = T::kTiles;
+  static CFA_DEVICE int slot(int tile, int row) {
+    return (tile + row / 8 * kTiles) * kPitch + row % 8;
+  }
+};
+
+// Half of one layer of the features: its next 64 outputs, as steps First to First + 3 of `out`.
+template <class T, class Blocks, int Taps, int Planes, int First, int Steps>
+CFA_DEVICE void convolve(typename T::Ring& ring, const char* planes,
+                         uint4 (&out)[Blocks::kTiles][Steps]) {
+  constexpr int kTiles = Blocks::kTiles;
+  const int lane = ptx::fresh_lane();
+  float sums[kTiles][8][4] = {};
+  Stage stage;
+  CFA_ROLLED for (int step = 0; step < Taps * Taps * Planes; ++step) {
+    stage = ring.next();
+    const int tap = step / Planes;
+    const char* in = planes + step % Planes * T::kPlaneBytes +
+                     (tap / Taps * kPitch + tap % Taps) * kSlotBytes + lane / 16 * 16;
+    uint4 a[kTiles];
+    stage.each_fragment<0, 32>([&](int i, uint2 b) {
+      CFA_UNROLL for (int t = 0; t < kTiles; ++t) {
+        if (i % 8 == 0)
+          a[t] = ptx::load_matrices(in + Blocks::slot(t, lane % 16) * kSlotBytes + i / 8 * 32);
+        ptx::mma_f16(sums[t][i % 8], a[t], b);
+      }
+    });
+  }
+  CFA_UNROLL for (int n = 0; n < 8; ++n) {
+    const float2 bias = stage.bias(n);
+    CFA_UNROLL for (int t = 0; t < kTiles; ++t) {
+      CFA_UNROLL for (int i = 0; i < 4; ++i) {
+        sums[t][n][i] = fmaxf(sums[t][n][i] + of_column(bias, i), 0.f);
+      }
+      if (n % 2) out[t][First + n / 2] = as_operand(sums[t][n - 1], sums[t][n]);
+    }
+  }
+}
+
+// Four steps of features fill a plane.
+template <class T, class Blocks, int Steps>
+CFA_DEVICE void store_features(const uint4 (&features)[Blocks::kTiles][Steps], char* planes) {
+  const int lane = ptx::fresh_lane();
   ptx::sync_warp();
-  CFA_UNROLL for (int j = 0; j < 2 * kTiles; ++j) {
-    const int tile = j / 2, row = j % 2 * 8 + lane() / 4;
-    if (tile * 16 + row >= kCount) continue;
-    CFA_UNROLL for (int k = 0; k < kFeatureSteps; ++k) {
-      char* to = planes + k / 4 * T::kPlaneBytes + slot(tile, row) * kSlotBytes + k % 4 * 32 +
-                 lane() % 4 * 4;
-      ptx::store_shared(to, j % 2 ? out[tile][k].y : out[tile][k].x);
-      ptx::store_shared(to + 16, j % 2 ? out[tile][k].w : out[tile][k].z);
+  CFA_UNROLL for (int j = 0; j < 2 * Blocks::kTiles; ++j) {
+    const int tile = j / 2, row = j % 2 * 8 + lane / 4;
+    if (tile * 16 + row >= Blocks::kCount) continue;
+    char* slot = planes + Blocks::slot(tile, row) * kSlotBytes + lane % 4 * 4;
+    CFA_UNROLL for (int k = 0; k < Steps; ++k) {
+      char* to = slot + k / 4 * T::kPlaneBytes + k % 4 * 32;
+      ptx::store_shared(to, j % 2 ? features[tile][k].y : features[tile][k].x);
+      ptx::store_shared(to + 16, j % 2 ? features[tile][k].w : features[tile][k].z);
     }
   }
   ptx::sync_warp();
 }
 
+// The three convolutions. Each one's output takes its input's place in the warp's two planes.
 template <class T>
-CFA_DEVICE int block_slot(int tile, int row) {
-  return (tile + row / 8 * T::kTiles) * kPitch + row % 8;
+CFA_DEVICE void find_features(const Reconstruct& p, Region region, typename T::Ring& ring,
+                              char* planes, uint4 (&features)[T::kTiles][kFeatureSteps]) {
+  using First = Halo<T::kRows + 2, kColumns + 2>;
+  using Second = Halo<T::kRows + 1, kColumns + 1>;
+  load_region<T>(p, region, planes + T::kPlaneBytes, [](float light) { return light; });
+  CFA_ROLLED for (int half = 0; half < 2; ++half) {
+    uint4 first[First::kTiles][4];
+    convolve<T, First, 1, 1, 0>(ring, planes + T::kPlaneBytes, first);
+    store_features<T, First>(first, planes + half * T::kPlaneBytes);
+  }
+  uint4 second[Second::kTiles][kFeatureSteps];
+  convolve<T, Second, 2, 2, 0>(ring, planes, second);
+  convolve<T, Second, 2, 2, 4>(ring, planes, second);
+  store_features<T, Second>(second, planes);
+  convolve<T, Own<T>, 2, 2, 0>(ring, planes, features);
+  convolve<T, Own<T>, 2, 2, 4>(ring, planes, features);
 }
 
 // exp(W log s) for one position, as the mix's operand. A stage is one column of taps and four
@@ -130,8 +157,9 @@ CFA_DEVICE int block_slot(int tile, int row) {
 template <class T>
 CFA_DEVICE void find_products(typename T::Ring& ring, const char* logs,
                               uint4 (&products)[T::kTiles][kMixSteps]) {
+  const int lane = threadIdx.x % 32;
   float sums[T::kTiles][2 * kMixSteps][4] = {};  // the last tile stays zero, as padding
-  const char* own = logs + block_slot<T>(0, lane() % 16) * kSlotBytes + lane() / 16 * 16;
+  const char* own = logs + Own<T>::slot(0, lane % 16) * kSlotBytes + lane / 16 * 16;
   Stage stage;
   CFA_ROLLED for (int step = 0; step < kProductStages; ++step) {
     stage = ring.next();
@@ -177,6 +205,7 @@ CFA_DEVICE void project(Stage stage, const uint4 (&in)[Tiles][Steps],
 template <int Tiles>
 CFA_DEVICE float blend(const float (&proposals)[Tiles][kColourTiles][4],
                        const float (&gates)[Tiles][kColourTiles][4], bool normalise) {
+  const int lane = threadIdx.x % 32;
   const float floor = normalise ? float(kGateFloor) : 0;
   float own_sum = 0, own_total = 1;
   CFA_UNROLL for (int row = 0; row < 2 * Tiles; ++row) {
@@ -188,7 +217,7 @@ CFA_DEVICE float blend(const float (&proposals)[Tiles][kColourTiles][4],
       total += gate;
     }
     sum = group_sum<4>(sum), total = group_sum<4>(total);
-    if (row == lane() % 4) own_sum = sum, own_total = total;
+    if (row == lane % 4) own_sum = sum, own_total = total;
   }
   return normalise ? own_sum / own_total : own_sum;
 }
@@ -199,21 +228,19 @@ CFA_DEVICE void decode_region(const Reconstruct& p, Region region, bool wanted, 
   char* planes = ptx::shared_memory() + T::kStages * kStageBytes + threadIdx.x / 32 * 2 * T::kPlaneBytes;
 
   uint4 features[T::kTiles][kFeatureSteps];
-  load_region<T>(p, region, planes, [](float light) { return light; });
-  convolve_in_place<T, 1, 1, T::kRows + 2, kColumns + 2>(ring, planes);
-  convolve_in_place<T, 2, 2, T::kRows + 1, kColumns + 1>(ring, planes);
-  convolve<T, 2, 2>(ring, planes, [](int tile, int row) { return block_slot<T>(tile, row); }, features);
+  find_features<T>(p, region, ring, planes, features);
 
   const float centre = log2f(kTypicalLight + p.offset);
   load_region<T>(p, region, planes, [&](float light) { return log2f(light + p.offset) - centre; });
 
-  const int top = region.top + lane() % 4 * kBlock - p.y.shift;
-  const int left = region.left + lane() / 4 * kBlock - p.x.shift;
+  const int lane = ptx::fresh_lane();
+  const int top = region.top + lane % 4 * kBlock - p.y.shift;
+  const int left = region.left + lane / 4 * kBlock - p.x.shift;
   CFA_ROLLED for (int position = first; position < end; ++position) {
     uint4 products[T::kTiles][kMixSteps];
     find_products<T>(ring, planes, products);
     const int y = top + position / kBlock, x = left + position % kBlock;
-    const bool inside = wanted && lane() % 4 < T::kRows && y >= 0 && y < p.y.size && x >= 0 && x < p.x.size;
+    const bool inside = wanted && lane % 4 < T::kRows && y >= 0 && y < p.y.size && x >= 0 && x < p.x.size;
     CFA_ROLLED for (int colour = 0; colour < kColours; ++colour) {
       const Stage stage = ring.next();
       float gates[T::kTiles][kColourTiles][4], proposals[T::kTiles][kColourTiles][4];
@@ -227,7 +254,7 @@ CFA_DEVICE void decode_region(const Reconstruct& p, Region region, bool wanted, 
 
 template <class T>
 __global__ void __launch_bounds__(T::kThreads, 1) reconstruct_kernel(Reconstruct p, int64_t items) {
-  if constexpr (ptx::kAmpere) {
+  CFA_IF_AMPERE {
     const Regions<T::kRows, kColumns> regions(p);
     const int64_t last = items * (blockIdx.x + 1) / gridDim.x;
     for (int64_t item = items * blockIdx.x / gridDim.x; item < last;) {

@@ -1,7 +1,6 @@
 // Compares the shim's lane layouts with CuTe's, so that it cannot share a mistake with a kernel.
 #include <cstdio>
-#include <cute/atom/copy_atom.hpp>
-#include <cute/atom/mma_atom.hpp>
+#include <cute/tensor.hpp>
 
 namespace machine {
 int2 f16_a(int, int), f16_b(int, int), tf32_a(int, int), tf32_b(int, int);

@@ -15,6 +15,8 @@
 
 #include "shim.h"
 
+extern "C" [[gnu::weak]] void __asan_unpoison_memory_region(const volatile void*, size_t);
+
 Index threadIdx, blockIdx, blockDim, gridDim;
 
 namespace machine {
@@ -79,9 +81,10 @@ std::string failure;
 
 Thread& self() { return threads[threadIdx.x]; }
 
-[[gnu::noinline]] void jump_to(void** target) { __builtin_longjmp(target, 1); }
+// noipa: callers must assume that these change every register and all memory.
+[[gnu::noipa]] void jump_to(void** target) { __builtin_longjmp(target, 1); }
 
-[[gnu::noinline]] void suspend(Wait wait) {
+[[gnu::noipa]] void suspend(Wait wait) {
   self().wait = wait;
   if (!__builtin_setjmp(self().jump)) jump_to(scheduler);
 }
@@ -98,10 +101,12 @@ void start() {
   suspend(Wait::kDone);
 }
 
-[[gnu::noinline]] void enter(int id) {
+[[gnu::noipa]] void enter(int id) {
   static char* const stacks =
       static_cast<char*>(mmap(nullptr, size_t(kMaxThreads) * kStackBytes, PROT_READ | PROT_WRITE,
                               MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  // A fiber that failed never unwound, so ASan's marks on its frames are still there.
+  __asan_unpoison_memory_region(stacks + size_t(id + 1) * kStackBytes - (64 << 10), 64 << 10);
   static ucontext_t context;
   getcontext(&context);
   // Staggered, so that the fibers' frames do not share cache sets.
@@ -110,7 +115,7 @@ void start() {
   setcontext(&context);
 }
 
-[[gnu::noinline]] void resume(int id) {
+[[gnu::noipa]] void resume(int id) {
   threadIdx.x = id;
   if (__builtin_setjmp(scheduler)) return;
   if (std::exchange(self().started, true)) jump_to(self().jump);

@@ -62,8 +62,10 @@ int2 matrix_source(int lane, int i);
 
 namespace cfa::ptx {
 
-constexpr bool kAmpere = true;
+// A value, where the real one is a constant, so that one build also runs an older card's code.
+#define CFA_IF_AMPERE if (machine::config.ampere)
 
+inline int fresh_lane() { return threadIdx.x % 32; }
 char* shared_memory();
 void sync_block();
 void sync_warp();

@@ -13,7 +13,15 @@ from support import float64_reconstruction, random_camera
 shim = kernels.cpu
 VALUES = [float(i) for i in range(256)]
 # As numbered in faults.h.
-FAULTS = {1: "missing (barrier|wait)", 2: "missing barrier", 3: "missing wait", 4: "out of bounds", 5: "misaligned", 6: "did not all reach", 7: "limits"}
+FAULTS = {
+    1: "missing (barrier|wait)",
+    2: "missing barrier",
+    3: "missing wait",
+    4: "out of bounds",
+    5: "misaligned",
+    6: "did not all reach",
+    7: "limits",
+}
 BANK_CONFLICT, GLOBAL_BOUNDS = 8, 9
 
 
@@ -50,7 +58,17 @@ def test_the_main_loop_has_no_bank_conflicts():
         for blocks in 1, 2:
             shim.configure(multiprocessors=blocks, shared_bytes=candidate["shared_bytes"])
             shim.take_counts()
-            ops.reconstruct(mosaic, packed, (2, 2), (0, 0), 1, 0.03, True, True, shim.candidates().index(candidate))
+            ops.reconstruct(
+                mosaic,
+                packed,
+                (2, 2),
+                (0, 0),
+                1,
+                0.03,
+                True,
+                True,
+                shim.candidates().index(candidate),
+            )
             counts.append(shim.take_counts())
         per_position = {key: (2 * counts[0][key] - counts[1][key]) / 64 for key in counts[0]}
         assert per_position["bank_conflicts"] == 0

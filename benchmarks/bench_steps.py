@@ -1,0 +1,48 @@
+"""A training step of each recipe, data and update included, against the same step on the twins."""
+
+import functools
+from contextlib import AbstractContextManager
+from unittest import mock
+
+import torch
+from harness import Bench
+
+from cfa_ext import ops, recipes, reference
+from cfa_ext.settings import Settings
+from cfa_ext.stepper import Stepper
+from cfa_ext.train import blank_camera
+
+OPS = "mosaic_sample", "log_linear", "dense", "gate_sum", "cut_patches"
+
+
+def twins() -> AbstractContextManager[object]:
+    return mock.patch.multiple(ops, **{name: getattr(reference, name) for name in OPS})
+
+
+def steps(b: Bench) -> None:
+    pictures, gpu = b.pictures().to(b.device), b.device.type == "cuda"
+    count = 1 if b.quick else 200 if gpu else 10
+
+    def stepping(settings: Settings, graphed: bool, compiled: bool = False):
+        job = recipes.Job(settings, blank_camera(settings).to(b.device), pictures)
+        stage = next(recipes.RECIPES[settings.recipe](job))
+        stage.capturable = graphed
+        if compiled:
+            stage.loss = b.compile(stage.loss)
+        return functools.partial(Stepper(stage, 0, b.device).run, [(0.1, 2.0)] * count)
+
+    for settings in Settings(recipe="paper"), Settings("chakrabarti"):
+        torch.compiler.reset()
+        rivals = {"eager": stepping(settings, False)}
+        if gpu:
+            rivals["compiled and graphed"] = stepping(settings, True, True)
+        calls = {"ours": stepping(settings, True)} | {
+            key: twins()(call) for key, call in rivals.items()
+        }
+        times = {key: ms / count for key, ms in b.times(calls, seconds=2).items()}
+        ratios = {f"x {key}": times[key] / times["ours"] for key in rivals}
+        b.report(
+            f"training step, {settings.recipe} recipe",
+            **{f"{key} ms": ms for key, ms in times.items()},
+            **ratios,
+        )

@@ -1,0 +1,182 @@
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import cfa_ext
+from cfa_ext.cli import main
+from support import decibels
+
+
+def cfa(*arguments):
+    with pytest.raises(SystemExit) as stop:
+        main([str(argument) for argument in arguments])
+    return stop.value.code
+
+
+@pytest.fixture(scope="module")
+def run(pictures, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs") / "<b>[red]&run"
+    assert (
+        cfa(
+            "train",
+            pictures,
+            "--val",
+            pictures,
+            "--out",
+            folder,
+            "--pattern",
+            "RGGB",
+            "--steps",
+            12,
+        )
+        == 0
+    )
+    return folder
+
+
+def test_a_run_folder(run):
+    assert sorted(path.name for path in run.iterdir()) == [
+        "history.json",
+        "model.safetensors",
+        "report.html",
+    ]
+    page = (run / "report.html").read_text()
+    assert "&lt;b&gt;[red]&amp;run" in page and "<b>[red]" not in page
+    assert all(link.startswith("data:") for link in re.findall(r'(?:src|href)="([^"]*)"', page))
+    assert page.count("data:image/png") == 6  # three pictures, as they are and as reconstructed
+
+
+def test_eval(run, pictures, tmp_path, capsys):
+    assert (
+        cfa(
+            "eval",
+            pictures,
+            "--model",
+            run,
+            "--noise",
+            0.01,
+            "--noise",
+            0.04,
+            "--json",
+            tmp_path / "s.json",
+        )
+        == 0
+    )
+    low, high = json.loads((tmp_path / "s.json").read_text())
+    assert (low["model"], low["pattern"], low["noise"], low["encoding"]) == (
+        str(run),
+        "RG/GB",
+        0.01,
+        "srgb",
+    )
+    assert high["q50"] + 3 < low["q50"] and 28 < low["q25"] < low["q50"] < low["q75"] < 50
+    printed = capsys.readouterr().out
+    assert f"{low['q50']:.2f}" in printed and run.name in printed
+
+
+def test_capture_then_reconstruct_in_another_phase(run, pictures, tmp_path, device):
+    assert (
+        cfa("capture", pictures, "--pattern", "bggr", "--out", tmp_path / "raw", "--device", device)
+        == 0
+    )
+    assert (
+        cfa(
+            "reconstruct",
+            tmp_path / "raw",
+            "--model",
+            run,
+            "--pattern",
+            "BGGR",
+            "--out",
+            tmp_path / "rgb",
+            "--device",
+            device,
+        )
+        == 0
+    )
+    for path in pictures.iterdir():
+        assert (
+            decibels(cfa_ext.read_image(tmp_path / "rgb" / path.name), cfa_ext.read_image(path))
+            > 27
+        )
+
+
+def test_one_bad_file_does_not_stop_a_batch(pictures, tmp_path, capsys):
+    shutil.copytree(pictures, tmp_path / "in")
+    (tmp_path / "in" / "broken.png").write_text("no")
+    assert cfa("capture", tmp_path / "in", "--pattern", "cfz", "--out", tmp_path / "out") == 1
+    assert len(list((tmp_path / "out").iterdir())) == 3
+    assert "broken.png" in capsys.readouterr().err
+
+
+BAD = {
+    "train missing --out new": "no file or folder missing",
+    "train in --out new --pattern RG/GX": "cannot read the tile",
+    "train in --out new --noise much": "noise is a number",
+    "train in --out new --noise 5": "from 0 to 1",
+    "train in --out new --steps 1 --minutes 1": "not both",
+    "train in --out new --decoder other": "other",
+    "train in --out new --device tpu": "cpu, cuda",
+    "train in --out in/coffee.png/run": "cannot write in",
+    "train in --out run": "finished run",
+    "train in": "--out",
+    "eval in --model missing": "no model at missing",
+    "eval in --model in/coffee.png": "not a cfa_ext model",
+    "eval in --model run --json in/coffee.png": "is an input",
+    "capture in --pattern bayer --out in": "is an input",
+    "capture in --pattern bayer --out one.png": "must be a folder",
+    "capture in/coffee.png --pattern bayer --out one.jpg": "JPEG",
+    "capture in/coffee.png coffee.tif --pattern bayer --out new": "would both be written",
+    "reconstruct in/coffee.png --model run --out x.png": "colour picture",
+    "reconstruct in/coffee.png --model run --out x.png --pattern cfz": "no shift",
+}
+
+
+@pytest.mark.parametrize(("command", "message"), BAD.items())
+def test_bad_input_gets_one_line_and_loses_nothing(
+    run, pictures, tmp_path, monkeypatch, capsys, command, message
+):
+    shutil.copytree(pictures, tmp_path / "in")
+    shutil.copytree(run, tmp_path / "run")
+    cfa_ext.write_image(tmp_path / "coffee.tif", torch.rand(3, 8, 8))
+    monkeypatch.chdir(tmp_path)
+
+    def contents():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    before = contents()
+    assert cfa(*command.split()) != 0
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("error: ") and message in line
+    assert contents() == before
+
+
+def test_info(capsys):
+    assert cfa("info") == 0
+    assert re.search(r"CUDA kernels: +(built with nvcc|not built: )", capsys.readouterr().out)
+
+
+def test_help_does_not_import_torch():
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "cfa_ext", "--help"],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert (
+        "reconstruct" in result.stdout and "typer" in result.stderr and "torch" not in result.stderr
+    )
+
+
+def test_demo(tmp_path, capsys):
+    assert cfa("demo", "--out", tmp_path, "--minutes", 0.25) == 0
+    assert re.search(r"2\.7 MP\) in [\d.]+ ms on \w+: fused kernel", capsys.readouterr().out)
+    learned, bayer = json.loads((tmp_path / "scores.json").read_text())
+    assert "W" in learned["pattern"] and min(learned["q50"], bayer["q50"]) > 30
+    assert "The tile as it evolves" in (tmp_path / "report.html").read_text()
+    assert cfa_ext.read_image(tmp_path / "frame.png").shape == (3, 1360, 2000)

@@ -1,0 +1,165 @@
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from cfa_ext import Sensor, ops, recipes, reference, scores, store
+from cfa_ext.data import ImageSet, find_images, read_scenes
+from cfa_ext.design import LinearError
+from cfa_ext.settings import Settings
+from cfa_ext.stepper import Stepper
+from cfa_ext.train import Trainer, blank_camera
+
+
+@pytest.fixture(scope="module")
+def data(pictures):
+    return ImageSet.read(find_images(pictures), None, (24, 24))
+
+
+def median(camera, pictures):
+    return scores.evaluate(
+        [scores.Trial("", camera, 0.01)], read_scenes(find_images(pictures), None)
+    )[0]["q50"]
+
+
+def first_stage(settings, data, device):
+    torch.manual_seed(0)
+    job = recipes.Job(settings, blank_camera(settings).to(device), data.to(device))
+    return job, next(recipes.RECIPES[settings.recipe](job))
+
+
+def test_the_fast_recipe_beats_linear_and_its_tile_beats_bayer(data, pictures, device):
+    linear = Trainer(Settings("bayer", "linear"), data, device=device).run()
+    bayer = Trainer(Settings("bayer", steps=250), data, device=device).run()
+    trainer = Trainer(Settings(steps=250), data, device=device)
+    learned = trainer.run()
+    assert (
+        median(linear, pictures) + 0.2 < median(bayer, pictures) < median(learned, pictures) - 0.5
+    )
+    history = trainer.at.history
+    assert list(dict.fromkeys(h["stage"] for h in history)) == [
+        "anneal",
+        "swap",
+        "joint",
+        "fit",
+        "final",
+    ]
+    assert history[0]["entropy"] > 1.3 and history[-1]["entropy"] == 0
+    assert history[-1]["pattern"] == str(learned.pattern) and learned.trained["steps"] == 250
+    # Folding the whitening into the weights changes nothing.
+    assert history[-1]["validation"] == pytest.approx(history[-2]["validation"], abs=0.005)
+
+
+def test_the_papers_recipe_is_as_published(data):
+    job, stage = first_stage(Settings(recipe="paper"), data, torch.device("cpu"))
+    decoder = job.camera.decoder
+    assert stage.steps == 1_500_000 and stage.schedule(400_000, 0.9) == pytest.approx((1, 101))
+    assert [(g["lr"], g["momentum"], len(g["params"])) for g in stage.optimiser.param_groups] == [
+        (1e-3, 0.9, 7),
+        (2e-3, 0.9, 5),
+    ]
+    deviations = [
+        t.std().item()
+        for t in (job.camera.sensor.logits, decoder.products.weight, decoder.conv2.weight)
+    ]
+    assert deviations == pytest.approx([0.1, 0.001, 512**-0.5], rel=0.1)
+    assert (decoder.offset, decoder.normalise, decoder.gates.bias.abs().max()) == (1e-8, False, 0)
+    scene, light = job.cut(7, 128)
+    error = (
+        decoder(reference.mosaic_sample(light, job.camera.sensor.logits, 2.0))
+        - scene[..., 8:16, 8:16]
+    )
+    assert_close(stage.loss(torch.tensor(7), torch.tensor(2.0)), error.square().sum() / 256)
+    _, fixed = first_stage(Settings("cfz", recipe="paper"), data, torch.device("cpu"))
+    assert fixed.steps == 1_600_000 and fixed.schedule(1_500_000, 0)[0] == 0.1
+
+
+@pytest.mark.parametrize(
+    "settings", [Settings(recipe="paper"), Settings("bayer", steps=12)], ids=["paper", "fast"]
+)
+def test_the_stepper_follows_the_loss_curve_of_a_plain_step_on_the_twins(
+    data, device, settings, monkeypatch
+):
+    """On a GPU, all but the first three of its steps are replays of a graph."""
+    schedule = [(1 - step / 20, 1.0 + step) for step in range(12)]
+    _, stage = first_stage(settings, data, device)
+    stepper = Stepper(stage, 0, device)
+    ours = [stepper.run([row]) for row in schedule]
+    assert (stepper.graph is not None) == (device.type == "cuda")
+
+    _, stage = first_stage(settings, data, device)
+    for name in "mosaic_sample", "dense", "gate_sum", "cut_patches":
+        monkeypatch.setattr(ops, name, getattr(reference, name))
+    plain, rates = [], [group["lr"] for group in stage.optimiser.param_groups]
+    for step, (factor, alpha) in enumerate(schedule):
+        for group, rate in zip(stage.optimiser.param_groups, rates, strict=True):
+            group["lr"] = factor * rate
+        stage.optimiser.zero_grad()
+        loss = stage.loss(torch.tensor(step, device=device), alpha)
+        loss.backward()
+        stage.optimiser.step()
+        plain.append(loss.item())
+    assert ours == pytest.approx(plain, rel=5e-3)
+
+
+def test_a_sweep_tracks_the_error_that_solving_again_gives(data):
+    sensor = Sensor(size=(4, 2))
+    judge = LinearError(data.cut(sensor.filters, 0, 0, (3000, 12, 12))[0], (4, 4), 0.01)
+    before = judge(sensor, math.inf).item()
+    for temperature in 0.0, 0.5:
+        tracked = judge.sweep(sensor, temperature, seed=1).item()
+        assert tracked == pytest.approx(judge(sensor, math.inf).item(), abs=1e-6)
+        assert temperature or tracked < before
+
+
+@pytest.mark.parametrize(
+    "settings", [Settings(steps=16), Settings(recipe="paper", steps=16)], ids=["fast", "paper"]
+)
+def test_a_run_stopped_in_every_stage_ends_bit_identical(data, tmp_path, settings):
+    want = Trainer(settings, data).run()
+    stopped = set()
+    while True:
+        trainer = Trainer(settings, data, checkpoint=tmp_path / "checkpoint")
+
+        def stop_once(stage, done, _, trainer=trainer):
+            trainer.stop = stage not in stopped and 0.3 < done < 1
+            stopped.update([stage] * trainer.stop)
+
+        try:
+            got = trainer.run(stop_once)
+            break
+        except KeyboardInterrupt:
+            continue
+    assert len(stopped) == (4 if settings.recipe == "fast" else 1)
+    assert_close(got.state_dict(), want.state_dict(), atol=0, rtol=0)
+    with pytest.raises(ValueError, match="other seed"):
+        Trainer(replace(settings, seed=1), data, checkpoint=tmp_path / "checkpoint").run()
+
+
+def test_a_diverging_run_keeps_its_last_checkpoint(data, tmp_path, monkeypatch):
+    monkeypatch.setattr("cfa_ext.train.CHECKPOINT_SECONDS", 0)
+    trainer = Trainer(
+        Settings("bayer", recipe="paper", steps=60), data, checkpoint=tmp_path / "checkpoint"
+    )
+
+    def sabotage(_, done, __):
+        if done > 0.3:
+            trainer.camera.decoder.products.weight.data.fill_(math.nan)
+
+    with pytest.raises(ArithmeticError, match="diverged"):
+        trainer.run(sabotage)
+    assert all(
+        t.isfinite().all() for t in store.read(tmp_path / "checkpoint", "checkpoint")[1].values()
+    )
+
+
+@pytest.mark.parametrize("pattern", ["RW/WB", "RGB"])
+def test_other_tiles_train(data, pictures, pattern):
+    assert median(Trainer(Settings(pattern, steps=5), data).run(), pictures) > 27
+
+
+def test_two_filters_cannot_give_three_colours(data):
+    with pytest.raises(ValueError, match="cannot recover three colours"):
+        Trainer(Settings("RW/WW"), data).run()
