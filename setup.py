@@ -81,7 +81,7 @@ def cuda_module(top: Path) -> Extension:
             "nvcc": [
                 "-std=c++17",
                 "-O3",
-                "-diag-suppress=177",
+                "-diag-suppress=177", "-lineinfo",
                 "-Xcompiler=-fvisibility=hidden",
                 f"-DHEADERS_{digest}",
             ],

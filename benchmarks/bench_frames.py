@@ -59,7 +59,9 @@ def frames(b: Bench) -> None:
             rivals = {"compiled": rivals["compiled"]}  # the others take minutes
         calls = {key: b.graphed(functools.partial(rival, mosaic)) for key, rival in rivals.items()}
         ours = functools.partial(camera.reconstruct, mosaic)
-        distances = {}
+        b.versus(f"reconstruct {name(shape)}", ours, calls)
+        if gpu:
+            b.report("  ours as a graph, like the rival", ms=b.times({"": b.graphed(ours)})[""])
         if shape == shapes[0]:
             exact = camera.reconstruct(mosaic, precision="exact")
             corner = mosaic[..., :200, :200]
@@ -72,8 +74,8 @@ def frames(b: Bench) -> None:
                 f"{key} dB": decibels(call(), exact)
                 for key, call in {"ours": ours, **calls}.items()
             }
+            b.report("  distance from the exact result", **distances)
             assert distances["ours dB"] >= 70
-        b.versus(f"reconstruct {name(shape)}", ours, calls, **distances)
         del calls, ours
 
     mosaic = b.mosaic(camera, *shapes[0])
@@ -92,7 +94,7 @@ def variants(b: Bench) -> None:
     mosaic = b.mosaic(camera, *((1, 40, 50) if b.quick else HEADLINE))
 
     def timed(frame: Tensor = mosaic, precision: str = "fast") -> float:
-        return b.times({"": lambda: camera.reconstruct(frame, precision=precision)})[""]
+        return b.times({"": b.graphed(lambda: camera.reconstruct(frame, precision=precision))})[""]
 
     if b.device.type == "cuda":
         small, want = b.mosaic(camera, 1, 499, 501), camera.reconstruct(mosaic)

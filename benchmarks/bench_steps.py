@@ -6,6 +6,7 @@ from unittest import mock
 
 import torch
 from harness import Bench
+from torch._inductor import config as inductor
 
 from cfa_ext import ops, recipes, reference
 from cfa_ext.settings import Settings
@@ -21,6 +22,8 @@ def twins() -> AbstractContextManager[object]:
 
 def steps(b: Bench) -> None:
     pictures, gpu = b.pictures().to(b.device), b.device.type == "cuda"
+    # Folded into an index, the twin's 32-bit hash constants overflow in torch 2.11's Triton code.
+    inductor.constant_and_index_propagation = False
     count = 1 if b.quick else 200 if gpu else 10
 
     def stepping(settings: Settings, graphed: bool, compiled: bool = False):
@@ -36,13 +39,5 @@ def steps(b: Bench) -> None:
         rivals = {"eager": stepping(settings, False)}
         if gpu:
             rivals["compiled and graphed"] = stepping(settings, True, True)
-        calls = {"ours": stepping(settings, True)} | {
-            key: twins()(call) for key, call in rivals.items()
-        }
-        times = {key: ms / count for key, ms in b.times(calls, seconds=2).items()}
-        ratios = {f"x {key}": times[key] / times["ours"] for key in rivals}
-        b.report(
-            f"training step, {settings.recipe} recipe",
-            **{f"{key} ms": ms for key, ms in times.items()},
-            **ratios,
-        )
+        rivals = {key: twins()(call) for key, call in rivals.items()}
+        b.versus(f"training step, {settings.recipe} recipe", stepping(settings, True), rivals, count)

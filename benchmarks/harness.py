@@ -1,5 +1,6 @@
 """Timing, inputs and the results file that the benchmarks share."""
 
+import functools
 import json
 import statistics
 import time
@@ -33,16 +34,13 @@ class Bench:
         self.rows.append({"work": work, **figures})
         (self.out / f"{self.stage}.json").write_text(json.dumps(self.rows, indent=1))
 
-    def versus(
-        self,
-        work: str,
-        ours: Callable[[], object],
-        rivals: dict[str, Callable[[], object]],
-        **more: Any,
-    ) -> float:
-        times = self.times({"ours": ours, **rivals})
+    def versus(self, work: str, ours: Callable[[], object], rivals: dict[str, Callable[[], object]], count: int = 1) -> float:
+        """Reports the time of one of the `count` units in each call, and our lead."""
+        if self.device.type == "cuda":  # a rival that fails to compile must not cost our figure
+            self.report(work, **{"ours alone ms": self.times({"": ours})[""] / count})
+        times = {name: ms / count for name, ms in self.times({"ours": ours, **rivals}).items()}
         ratios = {f"x {name}": times[name] / times["ours"] for name in rivals}
-        self.report(work, **{f"{name} ms": t for name, t in times.items()}, **ratios, **more)
+        self.report(work, **{f"{name} ms": t for name, t in times.items()}, **ratios)
         return times["ours"]
 
     def times(
@@ -77,17 +75,24 @@ class Bench:
         return function if self.quick else torch.compile(function, dynamic=False)
 
     def graphed(self, call: Callable[[], Any]) -> Callable[[], Any]:
-        """On a GPU, a replay of `call` that returns its result."""
-        if self.device.type == "cpu":
-            return call
-        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            for _ in range(3):
-                call()
-        with torch.cuda.graph(graph, stream=stream):
-            result = call()
-        return lambda: (graph.replay(), result)[1]
+        """On a GPU, a replay of `call` that returns its result; it is captured at first use."""
+
+        @functools.cache
+        def capture() -> tuple[torch.cuda.CUDAGraph, Any]:
+            stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                for _ in range(3):
+                    call()
+            with torch.cuda.graph(graph, stream=stream):
+                return graph, call()
+
+        def replay() -> Any:
+            graph, result = capture()
+            graph.replay()
+            return result
+
+        return call if self.device.type == "cpu" else replay
 
     def paths(self) -> list[Path]:
         samples = Path(str(files("skimage"))) / "data"

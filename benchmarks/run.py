@@ -18,20 +18,22 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 
-# Each timed stage's function, and its seconds on a GPU machine: with the others', under 8 minutes.
+# Each timed stage's function, and the seconds that a stage may take on a GPU machine.
 TIMED = {
-    "ceilings": ("bench_ops.ceilings", 15),
-    "variants": ("bench_frames.variants", 25),
-    "frames": ("bench_frames.frames", 75),
-    "steps": ("bench_steps.steps", 75),
-    "ops": ("bench_ops.differentiable", 60),
-    "memory": ("bench_frames.memory", 15),
+    "ceilings": ("bench_ops.ceilings", 30),
+    "variants": ("bench_frames.variants", 45),
+    "frames": ("bench_frames.frames", 110),
+    "steps": ("bench_steps.steps", 110),
+    "ops": ("bench_ops.differentiable", 90),
+    "memory": ("bench_frames.memory", 30),
     "commands": ("bench_commands.commands", 120),
 }
 CHECKS = {"tests": 120, "memcheck": 120, "racecheck": 120}  # these run side by side
-BUILD_SECONDS = 70
+BUILD_SECONDS = 120
+ALL_SECONDS = 465  # whatever the stages take, the run ends within 8 minutes
+STARTED = time.monotonic()
 GPU_STAGES = ["build", *CHECKS, *(stage for stage in TIMED if stage != "commands")]
-SANITIZED = "test_log_linear or test_gradient_of_one or test_cut_patches or test_every_candidate"
+SANITIZED = "test_log_linear or test_gradient_of_one or test_cut_patches or test_every_candidate or test_many_regions or test_tf32"
 
 
 def command_for(stage: str, options: argparse.Namespace) -> list[str]:
@@ -116,7 +118,7 @@ def run_together(stages: list[str], options: argparse.Namespace) -> dict[str, st
             except OSError as error:
                 outcomes[stage] = f"FAILED: {error}"
     for stage, process in running.items():
-        limit = limits[stage] * options.patience
+        limit = min(limits[stage] * options.patience, STARTED + ALL_SECONDS * options.patience - start)
         try:
             code = process.wait(max(0, start + limit - time.monotonic()))
             outcomes[stage] = f"FAILED with status {code}" if code else "ok"
@@ -124,7 +126,7 @@ def run_together(stages: list[str], options: argparse.Namespace) -> dict[str, st
             os.killpg(process.pid, signal.SIGKILL)
             if isinstance(stop, KeyboardInterrupt):
                 raise
-            outcomes[stage] = f"FAILED: over its {limit:g} s"
+            outcomes[stage] = f"FAILED: over its {max(limit, 0):.0f} s"
     for stage in stages:
         print(f"{stage}: {outcomes[stage]} ({time.monotonic() - start:.0f} s)", flush=True)
     return outcomes
@@ -205,13 +207,13 @@ def main() -> int:
     for group in groups:
         outcomes |= run_together(group, options)
         (options.out / "stages.json").write_text(json.dumps(outcomes, indent=1))
-    print()
-    print_table(stages, options.out)
     failed = [stage for stage, outcome in outcomes.items() if outcome != "ok"]
     for stage in failed:
         print(
             f"\n{stage} {outcomes[stage]}; its log ends:\n{(options.out / f'{stage}.log').read_text()[-1200:]}"
         )
+    print()
+    print_table(stages, options.out)
     return bool(failed)
 
 

@@ -4,6 +4,7 @@ Patches are grouped by contrast and each group gets a decoder of its own, a stan
 Solved anew for every tile, they never lag behind it as a trained network does.
 """
 
+import itertools
 import math
 
 import torch
@@ -59,20 +60,18 @@ class LinearError:
         return (error.clamp(min=0) / len(self.targets) + 1e-10).log().mean(0)
 
     @torch.no_grad()
-    def sweep(self, sensor: Sensor, temperature: float, seed: int) -> Tensor:
-        """Redraw each site's filter in turn, the better ones likelier, and return the new score.
+    def sweep(self, sensor: Sensor) -> Tensor:
+        """Give each site in turn its best filter, and return the new score.
 
         One site is a few pixels of a patch, so its filters are compared by low-rank updates of
         the inverse covariance, not by solving again.
         """
-        generator = torch.Generator().manual_seed(seed)
         response, sensor_sensor, target_sensor = self._measure(sensor, math.inf)
         error = self.variance - _explained(sensor_sensor, target_sensor)
         inverse = torch.cholesky_inverse(torch.linalg.cholesky(sensor_sensor)).contiguous()
         filters = sensor.filters.double()
         height, width = sensor.period
-        for site in torch.randperm(height * width, generator=generator).tolist():
-            y, x = divmod(site, width)
+        for y, x in itertools.product(range(height), range(width)):
             own = self.pixels[y::height, x::width].flatten()
             # Forget the site, and find what each filter there would add to the others' readings.
             rows = inverse[:, own]
@@ -92,8 +91,7 @@ class LinearError:
             gain = _explained(new_new, unexplained.transpose(1, 2))
             errors = (error + gain[:, sensor.logits[:, y, x].argmax()])[:, None] - gain
 
-            luck = torch.empty(len(filters)).exponential_(generator=generator).log()
-            choice = int((self._score(errors).cpu() + temperature * luck).argmin())
+            choice = int(self._score(errors).argmin())
             sensor.logits[:, y, x] = torch.eye(len(filters))[choice]
             error, response[:, own] = errors[:, choice], filters[choice, :, None]
             target_sensor[:, :, own] = target_new[:, :, choice]

@@ -174,17 +174,9 @@ def _design(job: Job, deadline: float) -> Iterator[Stage]:
         150,
         deadline / 3,
     )
-    # Annealing commits all sites at once; single swaps, at a falling temperature, do better.
+    # Annealing commits all sites at once, and leaves single swaps that still gain.
     wide = judge(3)
-    yield stage(
-        "swap",
-        lambda step, alpha: wide.sweep(
-            sensor, K("TEMP", 0.04) / float(alpha), int(step) + 1000 * job.settings.seed
-        ),
-        lambda _, done: (1, 30 * K("COOL", 20) ** done),
-        int(K("SWEEPS", 60)),
-        deadline,
-    )
+    yield stage("swap", lambda *_: wide.sweep(sensor), lambda *_: (1, 1), 8, deadline)
 
 
 def _least_squares(job: Job) -> LinearDecoder:

@@ -77,6 +77,14 @@ def test_every_candidate(backend):
 
 
 @off_shim
+def test_many_regions(backend):
+    """Enough that, on a large card too, some thread blocks move on to a second group of regions."""
+    camera = random_camera()
+    mosaic = frames(camera, (2, 400, 400))
+    assert_fast(camera.to(backend).reconstruct(mosaic), float64_reconstruction(camera, mosaic))
+
+
+@off_shim
 @pytest.mark.parametrize("kind", ["dark", "saturated", "noisy", "negative", "black"])
 def test_hard_frames(backend, kind):
     camera = random_camera("cfz")

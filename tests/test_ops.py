@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from cfa_ext import ops, reference
+from cfa_ext import kernels, ops, reference
+from support import ON_SHIM
 
 dtypes = st.sampled_from([torch.float32, torch.float64])
 views = st.sampled_from(["plain", "sliced", "offset", "transposed"])
@@ -128,6 +129,15 @@ def test_log_linear(backend, shape, outputs):
         [0.03],
         backend,
     )
+
+
+@pytest.mark.skipif(ON_SHIM, reason="the shim's card is small enough to take these paths above")
+@pytest.mark.parametrize(("precision", "error"), [("ieee", 1e-5), ("tf32", 5e-3)])
+def test_tf32_switch_on_many_tiles(backend, precision, error):
+    x, weight = torch.rand(2200, 40), torch.randn(2100, 40) / 40
+    with kernels.matmul_precision(precision):
+        got = ops.log_linear(x.to(backend), weight.to(backend), 0.03)
+    assert_close(got.cpu(), reference.log_linear(x, weight, 0.03), atol=0, rtol=error)
 
 
 def test_log_linear_over_the_whole_range_of_floats(backend):

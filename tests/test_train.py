@@ -108,10 +108,9 @@ def test_a_sweep_tracks_the_error_that_solving_again_gives(data):
     sensor = Sensor(size=(4, 2))
     judge = LinearError(data.cut(sensor.filters, 0, 0, (3000, 12, 12))[0], (4, 4), 0.01)
     before = judge(sensor, math.inf).item()
-    for temperature in 0.0, 0.5:
-        tracked = judge.sweep(sensor, temperature, seed=1).item()
-        assert tracked == pytest.approx(judge(sensor, math.inf).item(), abs=1e-6)
-        assert temperature or tracked < before
+    tracked = judge.sweep(sensor).item()
+    assert tracked == pytest.approx(judge(sensor, math.inf).item(), abs=1e-6)
+    assert tracked < before - 0.05
 
 
 @pytest.mark.parametrize(
