@@ -7,11 +7,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from harness import Bench
-
 import cfa_ext
 from cfa_ext import images, scores
 from cfa_ext.data import read_scenes
+
+from harness import Bench
 
 
 def seconds(call: Callable[[], object]) -> float:

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from harness import Bench, decibels
 from torch import Tensor
 
 import cfa_ext
 from cfa_ext import kernels, reference
 from cfa_ext.decoders.base import Framing
+
+from harness import Bench, decibels
 
 FLOP_PER_PIXEL = 2 * (4608 * (576 + 72 + 128) + 128 * (64 + 512 + 512)) / 64
 HEADLINE = 1, 1359, 2041

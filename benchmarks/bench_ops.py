@@ -1,9 +1,10 @@
 """The hardware's ceilings, and each differentiable op against its twin."""
 
 import torch
-from harness import Bench
 
 from cfa_ext import kernels, ops, reference
+
+from harness import Bench
 
 
 def ceilings(b: Bench) -> None:

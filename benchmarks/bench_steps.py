@@ -5,13 +5,15 @@ from contextlib import AbstractContextManager
 from unittest import mock
 
 import torch
-from harness import Bench
 from torch._inductor import config as inductor
 
 from cfa_ext import ops, recipes, reference
+from cfa_ext.job import Job
 from cfa_ext.settings import Settings
 from cfa_ext.stepper import Stepper
 from cfa_ext.train import blank_camera
+
+from harness import Bench
 
 OPS = "mosaic_sample", "log_linear", "dense", "gate_sum", "cut_patches"
 
@@ -27,7 +29,7 @@ def steps(b: Bench) -> None:
     count = 1 if b.quick else 200 if gpu else 10
 
     def stepping(settings: Settings, graphed: bool, compiled: bool = False):
-        job = recipes.Job(settings, blank_camera(settings).to(b.device), pictures)
+        job = Job(settings, blank_camera(settings).to(b.device), pictures)
         stage = next(recipes.RECIPES[settings.recipe](job))
         stage.capturable = graphed
         if compiled:

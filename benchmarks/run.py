@@ -136,6 +136,7 @@ def run_here(stage: str, options: argparse.Namespace) -> None:
     from importlib import import_module
 
     import torch
+
     from harness import Bench
 
     module, function = TIMED[stage][0].split(".")

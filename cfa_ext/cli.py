@@ -19,7 +19,7 @@ app = typer.Typer(
 )
 
 Encoding = StrEnum("Encoding", ["srgb", "linear"])
-DecoderName = StrEnum("DecoderName", ["paper", "linear"])
+DecoderName = StrEnum("DecoderName", ["paper", "conv", "linear"])
 Recipe = StrEnum("Recipe", ["fast", "paper"])
 Precision = StrEnum("Precision", ["fast", "exact"])
 

@@ -75,6 +75,13 @@ def matmul_precision(precision: str) -> Iterator[None]:
         matmul.fp32_precision = before
 
 
+def short_float(device: torch.device) -> torch.dtype | None:
+    """The 16-bit float that torch's convolutions run faster in on the device, if any."""
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else None
+    return torch.bfloat16 if cpu.has_bfloat16 else None
+
+
 def path(device: torch.device, fast: bool) -> str:
     """What reconstructs a frame with the paper's decoder."""
     return {

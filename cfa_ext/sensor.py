@@ -56,9 +56,11 @@ class Sensor(nn.Module):
             return self.select(read(light))
         return read(self.select(light))  # one draw a pixel, so every tile sees the same noise
 
-    def select(self, light: Tensor) -> Tensor:
+    def select(self, light: Tensor, hard: bool = False) -> Tensor:
         """Sample the light behind each filter, (N,F,H,W), through the tile."""
-        return ops.mosaic_sample(light, self.logits, self.alpha if self.is_soft else math.inf)
+        if hard or not self.is_soft:
+            return ops.mosaic_sample(light, self.logits.detach(), math.inf)
+        return ops.mosaic_sample(light, self.logits, self.alpha)
 
     @property
     def is_soft(self) -> bool:

@@ -14,9 +14,9 @@ import torch
 from cfa_ext import scores, store
 from cfa_ext.camera import Camera
 from cfa_ext.data import ImageSet
-from cfa_ext.decoders import LinearDecoder
-from cfa_ext.decoders.base import block_for
-from cfa_ext.recipes import RECIPES, Job
+from cfa_ext.decoders import DECODERS, Decoder
+from cfa_ext.job import Job
+from cfa_ext.recipes import RECIPES
 from cfa_ext.sensor import Sensor
 from cfa_ext.settings import Settings
 from cfa_ext.stepper import Stage, Stepper
@@ -37,12 +37,13 @@ def blank_camera(settings: Settings) -> Camera:
             f"the tile {settings.pattern} cannot recover three colours: "
             "it needs three independent filters"
         )
-    return Camera(sensor, LinearDecoder(block_for(sensor.period)))
+    return Camera(sensor, Decoder(DECODERS[settings.decoder].block_for(sensor.period)))
 
 
 def patch_size(settings: Settings) -> tuple[int, int]:
     height, width = blank_camera(settings).decoder.block
-    return 3 * height, 3 * width
+    blocks = DECODERS[settings.decoder].training_blocks
+    return blocks * height, blocks * width
 
 
 @dataclass
@@ -157,7 +158,7 @@ class Trainer:
     @torch.no_grad()
     def _validate(self) -> float:
         """The median PSNR, through the hard tile, of the same noisy crops every time."""
-        sensor, decoder = self.camera.eval().sensor, self.camera.decoder
+        sensor, decoder = self.camera.sensor, self.camera.decoder
         smallest = self.validation.table[:, 1:].amin(0).tolist()
         height, width = (
             block * min(10, side // block)
@@ -165,8 +166,7 @@ class Trainer:
         )
         shape = VALIDATION_CROPS, height, width
         scenes, light = self.validation.cut(sensor.filters, -2000, 0, shape, self.settings.noise)
-        estimates = torch.cat([decoder(s) for s in sensor.select(light).split(4)]).clamp(0, 1)
-        self.camera.train()
+        estimates = torch.cat([decoder(s) for s in sensor.select(light, hard=True).split(4)]).clamp(0, 1)
         return (
             scores.psnr((estimates - decoder.crop(scenes)).square().mean((1, 2, 3))).median().item()
         )

@@ -9,14 +9,7 @@ from cfa_ext import closed_form, ops
 from cfa_ext.decoders import PaperDecoder
 from cfa_ext.decoders.base import to_blocks, windows
 
-import os
-
-
-def K(name, default):
-    return float(os.environ.get(name, default))
-
-
-OFFSET = K("OFFSET", 0.05)
+OFFSET = 0.05  # in the log: keeps noise in the dark from swinging it
 
 
 class WhitenedDecoder(PaperDecoder):
@@ -35,20 +28,20 @@ class WhitenedDecoder(PaperDecoder):
         ]
         xx, yx = closed_form.moments(((x + OFFSET).log(), (y / 3 + OFFSET).log()) for x, y in rows)
         blocks, _ = closed_form.moments((x[:, :pixels], y[:, :0]) for x, y in rows)
-        whitener = closed_form.whitener(xx, K("FLOOR", 3e-3))
+        whitener = closed_form.whitener(xx, 3e-3)
         self.register_buffer("window_whitener", whitener.float())
         self.register_buffer(
-            "block_whitener", closed_form.whitener(blocks, K("FLOOR2", 1e-3)).float()
+            "block_whitener", closed_form.whitener(blocks, 1e-3).float()
         )
         self.to(xx.device)
         fit = torch.linalg.solve(whitener.T, closed_form.solve(xx, yx).T).T.float()
         with torch.no_grad():
-            self.products.weight.normal_(std=K("INIT", 0.0005)).add_(
+            self.products.weight.normal_(std=0.0005).add_(
                 fit.repeat_interleave(proposals, 0)
             )
             self.mix.weight.copy_(3 * torch.eye(self.mix.in_features))
             self.mix.bias.fill_(-3 * OFFSET)
-            self.gates.bias.fill_(K("GB", 1))
+            self.gates.bias.fill_(1)
 
     def multiply(self, window: Tensor) -> Tensor:
         whitened = ops.dense(window, self.window_whitener, log_offset=self.offset)

@@ -49,8 +49,8 @@ CFA_INLINE float exponential(float x) {
 #ifdef __CUDA_ARCH__
   return expf(x);
 #else
-  x = lesser(89.f, greater(-104.f, x));   // in this order NaN passes
-  constexpr float kRound = 12582912.f;    // 1.5 * 2^23: adding it leaves an integer in the low bits
+  x = lesser(89.f, greater(-104.f, x));  // in this order NaN passes
+  constexpr float kRound = 12582912.f;   // 1.5 * 2^23: adding it leaves an integer in the low bits
   const float rounded = x * 1.44269504f + kRound;
   const float n = rounded - kRound;
   const float r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts
@@ -116,13 +116,20 @@ struct Fixed {
 // Calls body(Fixed<map>()), which takes the choice of map out of the body's loop.
 template <class Body>
 CFA_INLINE void with_map(Map map, Body body) {
-  if (map == Map::kNone) body(Fixed<Map::kNone>());
-  else if (map == Map::kRelu) body(Fixed<Map::kRelu>());
-  else if (map == Map::kExp) body(Fixed<Map::kExp>());
-  else if (map == Map::kLog) body(Fixed<Map::kLog>());
-  else if (map == Map::kReluGrad) body(Fixed<Map::kReluGrad>());
-  else if (map == Map::kExpGrad) body(Fixed<Map::kExpGrad>());
-  else body(Fixed<Map::kLogGrad>());
+  if (map == Map::kNone)
+    body(Fixed<Map::kNone>());
+  else if (map == Map::kRelu)
+    body(Fixed<Map::kRelu>());
+  else if (map == Map::kExp)
+    body(Fixed<Map::kExp>());
+  else if (map == Map::kLog)
+    body(Fixed<Map::kLog>());
+  else if (map == Map::kReluGrad)
+    body(Fixed<Map::kReluGrad>());
+  else if (map == Map::kExpGrad)
+    body(Fixed<Map::kExpGrad>());
+  else
+    body(Fixed<Map::kLogGrad>());
 }
 
 CFA_INLINE int64_t sites(const MosaicShape& s) { return s.tile_height * s.tile_width; }

@@ -82,7 +82,7 @@ struct Ops {
     dispatch(x, [&]<class T>(T, const Device& device) {
       if (!x.numel()) return;
       device.run(MosaicForward<T>{s, alpha, data<T>(x), data<T>(logits), data<T>(selection),
-                              data<T>(out)});
+                                  data<T>(out)});
     });
     return out;
   }
@@ -101,8 +101,8 @@ struct Ops {
       Tensor selection = allocate(x, sizes(logits));
       Tensor partial = allocate(x, {parts, s.channels, band_size(s)}, want_logits);
       device.run(MosaicBackward<T>{s, alpha, data<T>(grad), data<T>(x), data<T>(logits),
-                               data<T>(selection), parts, data<T>(partial), data<T>(grad_x),
-                               data<T>(grad_logits)});
+                                   data<T>(selection), parts, data<T>(partial), data<T>(grad_x),
+                                   data<T>(grad_logits)});
     });
     return {grad_x, grad_logits};
   }
@@ -113,9 +113,9 @@ struct Ops {
     Map before, after;
 
     Layer(const Tensor& x, const Tensor& weight, bool log, const std::string& activation) {
-      CFA_REQUIRE(x.dim() >= 1 && weight.dim() == 2 && x.size(x.dim() - 1) == weight.size(1),
-                  "expected x (..., I) and weight (O, I), not " + describe(x) + " and " +
-                      describe(weight));
+      CFA_REQUIRE(
+          x.dim() >= 1 && weight.dim() == 2 && x.size(x.dim() - 1) == weight.size(1),
+          "expected x (..., I) and weight (O, I), not " + describe(x) + " and " + describe(weight));
       CFA_REQUIRE(activation == "none" || activation == "relu" || activation == "exp",
                   "activation must be none, relu or exp");
       outputs = weight.size(0), inputs = weight.size(1);
@@ -141,9 +141,16 @@ struct Ops {
     Tensor out = allocate(x, l.out_sizes);
     dispatch(x, [&]<class T>(T, const Device& device) {
       const Mapping<T> before{l.before, nullptr, T(log_offset.value_or(0))};
-      multiply<T>({l.rows, l.outputs, l.inputs, {data<T>(x), l.inputs, 1, before},
-                   {data<T>(weight), l.inputs, 1, {}}, bias ? data<T>(*bias) : nullptr, {l.after},
-                   data<T>(out), tf32}, device);
+      multiply<T>({l.rows,
+                   l.outputs,
+                   l.inputs,
+                   {data<T>(x), l.inputs, 1, before},
+                   {data<T>(weight), l.inputs, 1, {}},
+                   bias ? data<T>(*bias) : nullptr,
+                   {l.after},
+                   data<T>(out),
+                   tf32},
+                  device);
     });
     return out;
   }
@@ -167,15 +174,38 @@ struct Ops {
       const Mapping<T> through_log{log_offset ? Map::kLogGrad : Map::kNone, data<T>(x), offset};
       const Operand<T> by_row{data<T>(grad), l.outputs, 1, through_activation};
       const Operand<T> by_output{data<T>(grad), 1, l.outputs, through_activation};
-      multiply<T>({l.rows, l.inputs, l.outputs, by_row, {data<T>(weight), 1, l.inputs, {}}, nullptr,
-                   through_log, data<T>(grad_x), tf32}, device);
-      multiply<T>({l.outputs, l.inputs, l.rows, by_output,
-                   {data<T>(x), 1, l.inputs, {l.before, nullptr, offset}}, nullptr, {},
-                   data<T>(grad_weight), tf32}, device);
+      multiply<T>({l.rows,
+                   l.inputs,
+                   l.outputs,
+                   by_row,
+                   {data<T>(weight), 1, l.inputs, {}},
+                   nullptr,
+                   through_log,
+                   data<T>(grad_x),
+                   tf32},
+                  device);
+      multiply<T>({l.outputs,
+                   l.inputs,
+                   l.rows,
+                   by_output,
+                   {data<T>(x), 1, l.inputs, {l.before, nullptr, offset}},
+                   nullptr,
+                   {},
+                   data<T>(grad_weight),
+                   tf32},
+                  device);
       if (!want_bias) return;
       const Tensor ones = torch::stable::fill_(allocate(x, {l.rows}), 1);
-      multiply<T>({1, l.outputs, l.rows, {data<T>(ones), l.rows, 1, {}}, by_output, nullptr, {},
-                   data<T>(grad_bias), tf32}, device);
+      multiply<T>({1,
+                   l.outputs,
+                   l.rows,
+                   {data<T>(ones), l.rows, 1, {}},
+                   by_output,
+                   nullptr,
+                   {},
+                   data<T>(grad_bias),
+                   tf32},
+                  device);
     });
     return {grad_x, grad_weight, grad_bias};
   }
@@ -214,7 +244,7 @@ struct Ops {
     dispatch(gates, [&]<class T>(T, const Device& device) {
       if (!grad.numel()) return;
       device.run(GateSumBackward<T>{gated<T>(proposals, gates, normalise, nullptr), data<T>(grad),
-                                data<T>(grad_proposals), data<T>(grad_gates)});
+                                    data<T>(grad_proposals), data<T>(grad_gates)});
     });
     return {grad_proposals, grad_gates};
   }
@@ -235,11 +265,11 @@ struct Ops {
     Tensor scene = allocate(filters, {shape[0], filters.size(1), shape[1], shape[2]});
     Tensor light = allocate(filters, {shape[0], filters.size(0), shape[1], shape[2]});
     const Device device(pixels);
-    device.run(Patches{shape[0], shape[1], shape[2], filters.size(1), filters.size(0), images.size(0),
-                   pixels.numel(), data<uint16_t>(pixels), data<int64_t>(images),
-                   data<float>(filters), data<int64_t>(step), uint32_t(seed ^ seed >> 32),
-                   float(noise_low), float(noise_high), float(jitter), data<float>(scene),
-                   data<float>(light)});
+    device.run(Patches{shape[0], shape[1], shape[2], filters.size(1), filters.size(0),
+                       images.size(0), pixels.numel(), data<uint16_t>(pixels),
+                       data<int64_t>(images), data<float>(filters), data<int64_t>(step),
+                       uint32_t(seed ^ seed >> 32), float(noise_low), float(noise_high),
+                       float(jitter), data<float>(scene), data<float>(light)});
     return {scene, light};
   }
 
@@ -266,7 +296,8 @@ struct Ops {
     Tensor out = allocate(mosaic, {mosaic.size(0), paper::kColours, y.size, x.size});
     if (out.numel())
       device.run(Reconstruct{mosaic.size(0), y, x, float(scale), float(offset), normalise, fast,
-                         int(candidate), data<float>(mosaic), weights.data_ptr(), data<float>(out)});
+                             int(candidate), data<float>(mosaic), weights.data_ptr(),
+                             data<float>(out)});
     return out;
   }
 

@@ -108,7 +108,7 @@ struct Reconstruct {
   float scale;   // from the mosaic's units to the sensor's
   float offset;  // inside the log
   bool normalise, fast;
-  int candidate;  // CUDA: which compiled shape to run; 0 is the device's default
+  int candidate;        // CUDA: which compiled shape to run; 0 is the device's default
   const float* mosaic;  // (batch, 1, y.size, x.size)
   const void* weights;  // as cfa_ext/packing.py lays them out
   float* out;           // (batch, 3, y.size, x.size)

@@ -3,6 +3,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from cfa_ext import kernels
+
 from support import ON_SHIM, photograph
 
 settings.register_profile(

@@ -6,6 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from cfa_ext import Sensor
+
 from support import decibels, float64_reconstruction, photograph, random_camera
 
 

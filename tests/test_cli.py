@@ -9,6 +9,7 @@ import torch
 
 import cfa_ext
 from cfa_ext.cli import main
+
 from support import decibels
 
 

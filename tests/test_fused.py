@@ -5,6 +5,7 @@ import torch
 
 from cfa_ext import kernels, ops
 from cfa_ext.decoders.packing import pack
+
 from support import ON_SHIM, decibels, float64_reconstruction, photograph, random_camera
 
 pytestmark = pytest.mark.filterwarnings("error:this model runs in float32")

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import cfa_ext
 from cfa_ext import store
+
 from support import random_camera
 
 STORED = Path(__file__).parent / "stored"

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from cfa_ext import kernels, ops, reference
+
 from support import ON_SHIM
 
 dtypes = st.sampled_from([torch.float32, torch.float64])

@@ -6,6 +6,7 @@ from torch.testing import assert_close
 
 from cfa_ext import kernels, ops, reference
 from cfa_ext.decoders.packing import pack
+
 from support import random_camera
 
 

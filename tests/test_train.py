@@ -8,6 +8,7 @@ from torch.testing import assert_close
 from cfa_ext import Sensor, ops, recipes, reference, scores, store
 from cfa_ext.data import ImageSet, find_images, read_scenes
 from cfa_ext.design import LinearError
+from cfa_ext.job import Job
 from cfa_ext.settings import Settings
 from cfa_ext.stepper import Stepper
 from cfa_ext.train import Trainer, blank_camera
@@ -26,7 +27,7 @@ def median(camera, pictures):
 
 def first_stage(settings, data, device):
     torch.manual_seed(0)
-    job = recipes.Job(settings, blank_camera(settings).to(device), data.to(device))
+    job = Job(settings, blank_camera(settings).to(device), data.to(device))
     return job, next(recipes.RECIPES[settings.recipe](job))
 
 

@@ -12,12 +12,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from cfa_ext import kernels, reference
 
 
-def block_for(period: tuple[int, int]) -> tuple[int, int]:
-    """The whole number of tiles that comes nearest to the paper's 8x8."""
-    height, width = (side * max(1, round(8 / side)) for side in period)
-    return height, width
-
-
 def to_blocks(image: Tensor, block: tuple[int, int]) -> Tensor:
     """(N,C,H,W) to (N, rows, columns, the block's pixels * C)."""
     tiled = image.unflatten(3, (-1, block[1])).unflatten(2, (-1, block[0]))
@@ -65,36 +59,43 @@ class Framing:
 
 
 class Decoder(nn.Module):
-    """`forward` takes whole blocks of sensor values, (N,1,H,W), and drops `margin` all round."""
+    """`forward` takes whole blocks of sensor values, (N,1,H,W), and drops one all round."""
 
     kind: ClassVar[str]
-    margin_blocks: ClassVar[int] = 1
+    multiple: ClassVar[int] = 1  # of which the block's sides must be
+    training_blocks: ClassVar[int] = 3  # a training patch's side
     piece_blocks: ClassVar[int] = 256  # how many to decode at once; bounds the memory
 
     def __init__(self, block: tuple[int, int], **options: Any) -> None:
         super().__init__()
         self.block = block[0], block[1]
-        self.margin = block[0] * self.margin_blocks, block[1] * self.margin_blocks
         self.options = {"block": self.block, **options}  # these rebuild it from a model file
+        self.reach = 0  # how many pixels of `forward`'s output feel its edge
+
+    @classmethod
+    def block_for(cls, period: tuple[int, int]) -> tuple[int, int]:
+        """The whole number of tiles that comes nearest to the paper's 8x8."""
+        sides = (math.lcm(side, cls.multiple) for side in period)
+        height, width = (side * max(1, round(8 / side)) for side in sides)
+        return height, width
 
     def crop(self, image: Tensor) -> Tensor:
         """The part of `image` that `forward` estimates."""
-        return image[..., self.margin[0] : -self.margin[0], self.margin[1] : -self.margin[1]]
+        return image[..., self.block[0] : -self.block[0], self.block[1] : -self.block[1]]
 
     def reconstruct(
         self, mosaic: Tensor, framing: Framing, fast: bool, probe: Callable[[], Tensor]
     ) -> Tensor:
         """Whole frames, clipped. A decoder with a 16-bit path checks it on `probe()` first."""
-        return self.in_pieces(
-            self, mosaic, framing, self.piece_blocks * (1 if mosaic.is_cpu else 3)
-        )
+        return self.in_pieces(self, mosaic, framing)
 
     @kernels.matmul_precision("ieee")
     def in_pieces(
-        self, decode: Callable[[Tensor], Tensor], mosaic: Tensor, framing: Framing, budget: int
+        self, decode: Callable[[Tensor], Tensor], mosaic: Tensor, framing: Framing, budget: int = 0
     ) -> Tensor:
         """Applies `decode`, which acts like `forward`, to at most `budget` blocks at a time."""
         batch, _, height, width = mosaic.shape
+        budget = budget or self.piece_blocks * (1 if mosaic.is_cpu else 3)
         down, across = (
             math.ceil((mosaic.shape[2 + a] + framing.shift[a]) / self.block[a]) for a in (0, 1)
         )
@@ -105,15 +106,16 @@ class Decoder(nn.Module):
 
         def spans(axis: int, count: int, step: int) -> list[tuple[Tensor, slice, slice]]:
             size, shift = mosaic.shape[2 + axis], framing.shift[axis]
-            block, margin = self.block[axis], self.margin[axis]
+            block = self.block[axis]
+            spare = math.ceil(self.reach / block) * block
             result = []
             for first in range(0, count, step):
                 start, stop = first * block, min(first + step, count) * block
-                grid = torch.arange(start - margin, stop + margin, device=mosaic.device)
+                grid = torch.arange(start - spare - block, stop + spare + block, device=mosaic.device)
                 low, high = max(start, shift), min(stop, size + shift)
                 source = reference.source_pixels(grid, size, framing.period[axis], shift)
                 result.append(
-                    (source, slice(low - start, high - start), slice(low - shift, high - shift))
+                    (source, slice(low - start + spare, high - start + spare), slice(low - shift, high - shift))
                 )
             return result
 

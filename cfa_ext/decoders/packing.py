@@ -14,6 +14,7 @@ from torch.nn import functional
 QUANTUM = 8191  # the CPU kernel's largest 16-bit activation
 TYPICAL_LIGHT = 0.1  # rounding the log layer's weights costs nothing at this level
 POSITIONS = 64
+WINOGRAD = torch.tensor([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2  # F(2, 3) on the taps
 
 
 def pack(layout: str, weights: Mapping[str, Tensor], offset: float) -> Tensor:
@@ -28,40 +29,38 @@ def _bytes(rows: int, *parts: Tensor) -> Tensor:
     return torch.cat([part.reshape(rows, -1).contiguous().view(torch.uint8) for part in parts], 1)
 
 
-def _quantise(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Integer rows and their units, as fine as allows no int32 sum to overflow."""
-    largest_sum = (2**31 - 1) // (QUANTUM + 1) - weight.shape[1]  # less what rounding may add
-    size = weight.abs()
-    unit = torch.maximum(size.amax(1) / 32767, size.sum(1) / largest_sum).clamp(min=1e-30)
+def _quantise(weight: Tensor, reach: Tensor) -> tuple[Tensor, Tensor]:
+    """Integer rows and their units, as fine as lets no sum overflow 32 bits.
+
+    `reach` is the most that a row can make of inputs of size 1.
+    """
+    largest_sum = 2**31 // (QUANTUM + 1) - 2 * weight.shape[1]  # less what rounding may add
+    unit = torch.maximum(weight.abs().amax(1) / 32767, reach / largest_sum).clamp(min=1e-30)
     return (weight / unit[:, None]).round_(), unit
 
 
 def _for_cpu(w: Mapping[str, Tensor], offset: float, pairs: bool) -> Tensor:
-    def layer(
-        weight: Tensor, bias: Tensor, group: int, copies: int = 1, unit: Tensor | None = None
-    ) -> Tensor:
+    def layer(weight: Tensor, unit: Tensor | None, bias: Tensor, group: int, copies: int) -> Tensor:
         words = weight if unit is None else weight.short().view(torch.int32)
         grouped = words.unflatten(0, (-1, group)).transpose(1, 2)
         return _bytes(copies, grouped, torch.ones_like(bias) if unit is None else unit, bias)
 
-    shared = [
-        layer(w[f"{name}.weight"], w[f"{name}.bias"], group)
-        for name, group in (("conv1", 4), ("conv2", 4), ("conv3", 4), ("mix", 6))
-    ]
-    products, gates = w["products.weight"], w["gates.weight"]
-    bias, product_unit, gate_unit = torch.zeros(len(products)), None, None
+    def plain(name: str, group: int, copies: int = 1, short: bool = pairs) -> Tensor:
+        weight = w[f"{name}.weight"]
+        weight, unit = _quantise(weight, weight.abs().sum(1)) if short else (weight, None)
+        return layer(weight, unit, w[f"{name}.bias"], group, copies)
+
+    taps = w["products.weight"]
+    terms = (torch.kron(WINOGRAD, WINOGRAD) @ taps.unflatten(1, (9, 64))).flatten(1)
+    bias, scale = torch.zeros(len(taps)), None
     if pairs:
         low, high, typical = (math.log(light + offset) for light in (0, 1, TYPICAL_LIGHT))
-        total = products.sum(1)
-        products, unit = _quantise(products)
-        bias = total * typical + products.sum(1) * unit * ((low + high) / 2 - typical)
-        product_unit = unit * (high - low) / (2 * QUANTUM)
-        gates, gate_unit = _quantise(gates)
-    by_position = _bytes(
-        POSITIONS,
-        layer(products, bias, 6, POSITIONS, product_unit),
-        layer(gates, w["gates.bias"], 6, POSITIONS, gate_unit),
-    )
+        terms, unit = _quantise(terms, taps.abs().sum(1))
+        gain = 4 * terms.unflatten(1, (16, 64))[:, 5].sum(1) * unit  # only term 5 sees a constant
+        bias = taps.sum(1) * typical + gain * ((low + high) / 2 - typical)
+        scale = unit * (high - low) / (2 * QUANTUM)
+    by_position = _bytes(POSITIONS, layer(terms, scale, bias, 6, POSITIONS), plain("gates", 6, POSITIONS))
+    shared = plain("conv1", 8, short=False), plain("conv2", 8), plain("conv3", 8), plain("mix", 6)
     return _bytes(1, *shared, by_position)[0]
 
 

@@ -5,6 +5,7 @@
 #include "micro_kernel.h"
 
 #include "gate_sum.h"
+#include "layer.h"
 #include "mosaic.h"
 #include "patches.h"
 #include "product.h"

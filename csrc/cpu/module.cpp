@@ -81,6 +81,11 @@ STABLE_TORCH_LIBRARY_IMPL(cfa_ext, CPU, library) { Ops<Host>::implement(library)
 PYBIND11_MODULE(_cfa_ext_cpu, module) {
   module.attr("compiler") = __VERSION__;
   module.attr("cuda_build") = CFA_CUDA_BUILD;
+#ifdef __x86_64__
+  module.attr("has_bfloat16") = bool(__builtin_cpu_supports("avx512bf16"));
+#else
+  module.attr("has_bfloat16") = false;
+#endif
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const InstructionSet& set : kSupported) names.push_back(set.name);

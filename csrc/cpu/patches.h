@@ -28,7 +28,8 @@ inline void cut_patch(const Patches& p, int64_t index) {
     for (int64_t c = 0; c < p.channels; ++c) {
       const float gain = patch.gain(p, c);
       float* plane = scene + c * area;
-      CFA_SIMD for (int64_t i = 0; i < area; ++i) plane[i] = patch.jittered(plane[i], grey[i], gain);
+      CFA_SIMD for (int64_t i = 0; i < area; ++i) plane[i] =
+          patch.jittered(plane[i], grey[i], gain);
     }
   }
   for (int64_t f = 0; f < p.filter_count; ++f)

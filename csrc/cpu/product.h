@@ -129,7 +129,8 @@ void multiply_block(const Product<T>& p, int64_t m, int64_t rows, int64_t n_begi
       if (depth) pack_panel(p.b, n, columns, k, depth, scratch.b);
       T* out = p.out + m * p.n + n;
       const T* so_far = k ? out : p.bias ? p.bias + n : nullptr;
-      const Strip<T> strip{rows, columns, depth, scratch.a, scratch.b, so_far, k ? p.n : 0, out, p.n};
+      const Strip<T> strip{rows,   columns,     depth, scratch.a, scratch.b,
+                           so_far, k ? p.n : 0, out,   p.n};
       if (by_row)
         multiply_strip<T, kVectors, kBlockDepth, 1>(strip);
       else

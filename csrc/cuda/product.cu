@@ -172,7 +172,8 @@ __global__ void __launch_bounds__(32 * Tile::kWarps) product_kernel(Product<T> p
   with_map(p.mapping.map, [&](auto fixed) {
     constexpr Map kMap = decltype(fixed)::kMap;
     each_output([&](T& sum, int64_t at, int64_t x) {
-      sum = apply(kMap, sum + (p.bias && !begin ? p.bias[x] : 0), reads_other(kMap) ? p.mapping.other[at] : 0, p.mapping.offset);
+      sum = apply(kMap, sum + (p.bias && !begin ? p.bias[x] : 0),
+                  reads_other(kMap) ? p.mapping.other[at] : 0, p.mapping.offset);
     });
   });
   each_output([&](T sum, int64_t at, int64_t) {
@@ -191,7 +192,8 @@ int64_t tile_count(const Product<T>& p) {
 template <int Side, class T>
 void launch_tiles(const Product<T>& p, int multiprocessors, Stream stream) {
   // Few outputs over a long depth would leave the card idle. Only a linear map allows a split.
-  const int64_t tiles = tile_count<Side>(p), steps = greater<int64_t>(ceil_div<int64_t>(p.k, kDepth), 1);
+  const int64_t tiles = tile_count<Side>(p),
+                steps = greater<int64_t>(ceil_div<int64_t>(p.k, kDepth), 1);
   const bool linear = p.mapping.map == Map::kNone || reads_other(p.mapping.map);
   const int64_t wanted = linear ? lesser(2 * multiprocessors / tiles, steps / 4) : 1;
   const int64_t span = ceil_div(steps, greater<int64_t>(wanted, 1)), splits = ceil_div(steps, span);

@@ -223,9 +223,11 @@ CFA_DEVICE float blend(const float (&proposals)[Tiles][kColourTiles][4],
 }
 
 template <class T>
-CFA_DEVICE void decode_region(const Reconstruct& p, Region region, bool wanted, int first, int end) {
+CFA_DEVICE void decode_region(const Reconstruct& p, Region region, bool wanted, int first,
+                              int end) {
   typename T::Ring ring(ptx::shared_memory(), p.weights, first, end);
-  char* planes = ptx::shared_memory() + T::kStages * kStageBytes + threadIdx.x / 32 * 2 * T::kPlaneBytes;
+  char* planes =
+      ptx::shared_memory() + T::kStages * kStageBytes + threadIdx.x / 32 * 2 * T::kPlaneBytes;
 
   uint4 features[T::kTiles][kFeatureSteps];
   find_features<T>(p, region, ring, planes, features);
@@ -240,7 +242,8 @@ CFA_DEVICE void decode_region(const Reconstruct& p, Region region, bool wanted, 
     uint4 products[T::kTiles][kMixSteps];
     find_products<T>(ring, planes, products);
     const int y = top + position / kBlock, x = left + position % kBlock;
-    const bool inside = wanted && lane % 4 < T::kRows && y >= 0 && y < p.y.size && x >= 0 && x < p.x.size;
+    const bool inside =
+        wanted && lane % 4 < T::kRows && y >= 0 && y < p.y.size && x >= 0 && x < p.x.size;
     CFA_ROLLED for (int colour = 0; colour < kColours; ++colour) {
       const Stage stage = ring.next();
       float gates[T::kTiles][kColourTiles][4], proposals[T::kTiles][kColourTiles][4];
@@ -258,10 +261,12 @@ __global__ void __launch_bounds__(T::kThreads, 1) reconstruct_kernel(Reconstruct
     const Regions<T::kRows, kColumns> regions(p);
     const int64_t last = items * (blockIdx.x + 1) / gridDim.x;
     for (int64_t item = items * blockIdx.x / gridDim.x; item < last;) {
-      const int first = int(item % kPositions), end = int(lesser<int64_t>(first + last - item, kPositions));
+      const int first = int(item % kPositions),
+                end = int(lesser<int64_t>(first + last - item, kPositions));
       // A spare warp repeats the last region, because it must still copy weights and meet barriers.
       const int64_t index = item / kPositions * T::kWarps + threadIdx.x / 32;
-      decode_region<T>(p, regions[lesser(index, regions.count - 1)], index < regions.count, first, end);
+      decode_region<T>(p, regions[lesser(index, regions.count - 1)], index < regions.count, first,
+                       end);
       item += end - first;
     }
   }

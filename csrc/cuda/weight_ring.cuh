@@ -26,7 +26,8 @@ struct Stage {
 
   // The biases of this lane's two columns in a tile of eight outputs.
   CFA_DEVICE float2 bias(int tile) const {
-    return ptx::load_shared<float2>(bytes + kBiasUnit * kUnitBytes + tile * 32 + threadIdx.x % 4 * 8);
+    return ptx::load_shared<float2>(bytes + kBiasUnit * kUnitBytes + tile * 32 +
+                                    threadIdx.x % 4 * 8);
   }
 };
 
@@ -58,7 +59,8 @@ class WeightRing {
       CFA_UNROLL for (int start = 0; start < kStageBytes; start += 16 * Threads) {
         const int i = start + 16 * threadIdx.x;
         if (start + 16 * Threads <= kStageBytes || i < kStageBytes)
-          ptx::copy_async_16(shared_ + slot * kStageBytes + i, weights_ + source_ * kStageBytes + i);
+          ptx::copy_async_16(shared_ + slot * kStageBytes + i,
+                             weights_ + source_ * kStageBytes + i);
       }
       source_ = source_ + 1 == kFeatureStages ? jump_ : source_ + 1;
     }

@@ -27,7 +27,8 @@ __global__ void reverse_kernel(const float* in, float* out, Fault fault) {
 std::vector<float> reverse_with(const std::vector<float>& in, Fault fault) {
   std::vector<float> out(256);
   const int threads = fault == Fault::kLaunch ? 2048 : 256;
-  ptx::launch(reverse_kernel, 1, threads, 768 * sizeof(float), nullptr, in.data(), out.data(), fault);
+  ptx::launch(reverse_kernel, 1, threads, 768 * sizeof(float), nullptr, in.data(), out.data(),
+              fault);
   return out;
 }
 

@@ -19,8 +19,10 @@ void compare(int2 (*a)(int, int), int2 (*b)(int, int)) {
   const typename Traits::BLayout b_layout;
   const typename Traits::CLayout c_layout;
   for (int l = 0; l < 32; ++l) {
-    for (int i = 0; i < cute::size<1>(a_layout); ++i) expect(a_layout(l, i) == a(l, i).x + 16 * a(l, i).y);
-    for (int i = 0; i < cute::size<1>(b_layout); ++i) expect(b_layout(l, i) == b(l, i).y + 8 * b(l, i).x);
+    for (int i = 0; i < cute::size<1>(a_layout); ++i)
+      expect(a_layout(l, i) == a(l, i).x + 16 * a(l, i).y);
+    for (int i = 0; i < cute::size<1>(b_layout); ++i)
+      expect(b_layout(l, i) == b(l, i).y + 8 * b(l, i).x);
     for (int i = 0; i < 4; ++i)
       expect(c_layout(l, i) == machine::accumulator(l, i).x + 16 * machine::accumulator(l, i).y);
   }

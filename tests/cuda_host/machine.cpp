@@ -146,14 +146,16 @@ const char* touch(int thread, int offset, int bytes, bool write) {
     else if (precedes(word.read, now))
       word.read = now;
     else
-      word.read = {word.read.warp == now.warp ? now.warp : kMany, kMany, block_epoch, now.warp_epoch};
+      word.read = {word.read.warp == now.warp ? now.warp : kMany, kMany, block_epoch,
+                   now.warp_epoch};
   }
   return nullptr;
 }
 
 int checked_offset(const void* address, int bytes) {
   const int64_t offset = static_cast<const char*>(address) - shared;
-  require(offset >= 0 && offset + bytes <= int64_t(words.size()) * 4, "shared memory out of bounds");
+  require(offset >= 0 && offset + bytes <= int64_t(words.size()) * 4,
+          "shared memory out of bounds");
   require(offset % bytes == 0, "misaligned shared memory");
   return int(offset);
 }
@@ -185,8 +187,10 @@ void count_passes(Thread* warp) {
 template <class Element, int Depth>
 void multiply(Thread* warp, int2 (*a_place)(int, int), int2 (*b_place)(int, int)) {
   const auto value = [](Element e) {
-    if constexpr (sizeof e == 2) return float(e);
-    else return std::bit_cast<float>(e & 0xffffe000);  // TF32 ignores the low bits
+    if constexpr (sizeof e == 2)
+      return float(e);
+    else
+      return std::bit_cast<float>(e & 0xffffe000);  // TF32 ignores the low bits
   };
   float a[16][Depth], b[Depth][8], product[16][8] = {};
   for (int l = 0; l < 32; ++l) {
@@ -207,9 +211,11 @@ void load_matrices(int first) {
   for (int l = 0; l < 32; ++l) {
     std::array<uint16_t, 8> halves;
     for (int i = 0; i < 8; ++i) {
-      const int offset = threads[first + matrix_source(l, i).x].argument + 2 * matrix_source(l, i).y;
+      const int offset =
+          threads[first + matrix_source(l, i).x].argument + 2 * matrix_source(l, i).y;
       memcpy(&halves[i], shared + offset, 2);
-      if (const char* problem = i % 2 ? nullptr : touch(first + l, offset, 4, false)) failure = problem;
+      if (const char* problem = i % 2 ? nullptr : touch(first + l, offset, 4, false))
+        failure = problem;
     }
     threads[first + l].a = std::bit_cast<uint4>(halves);
   }

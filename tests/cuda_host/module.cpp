@@ -28,16 +28,22 @@ STABLE_TORCH_LIBRARY_IMPL(cfa_ext, CPU, library) { Ops<Emulated>::implement(libr
 PYBIND11_MODULE(_cfa_ext_cpu, module) {
   using namespace pybind11::literals;
   bind_queries(module);
-  module.def("configure", [](int multiprocessors, int shared_bytes, bool ampere, bool reverse) {
-    machine::config = {multiprocessors, shared_bytes, ampere, reverse};
-  }, "multiprocessors"_a = 3, "shared_bytes"_a = 227 * 1024, "ampere"_a = true, "reverse"_a = false);
+  module.def(
+      "configure",
+      [](int multiprocessors, int shared_bytes, bool ampere, bool reverse) {
+        machine::config = {multiprocessors, shared_bytes, ampere, reverse};
+      },
+      "multiprocessors"_a = 3, "shared_bytes"_a = 227 * 1024, "ampere"_a = true,
+      "reverse"_a = false);
   module.def("take_counts", [] {
     const machine::Counts c = std::exchange(machine::counts, {});
     return pybind11::dict("mma"_a = c.mma, "shared_passes"_a = c.shared_passes,
                           "bank_conflicts"_a = c.bank_conflicts, "copied_bytes"_a = c.copied_bytes,
                           "barriers"_a = c.barriers);
   });
-  module.def("reverse_with", [](const std::vector<float>& in, int fault) { return reverse_with(in, Fault(fault)); });
+  module.def("reverse_with", [](const std::vector<float>& in, int fault) {
+    return reverse_with(in, Fault(fault));
+  });
 }
 
 }  // namespace cfa

@@ -8,6 +8,7 @@ import torch
 
 from cfa_ext import kernels, ops, reference
 from cfa_ext.decoders.packing import pack
+
 from support import float64_reconstruction, random_camera
 
 shim = kernels.cpu

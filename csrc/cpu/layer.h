@@ -1,0 +1,102 @@
+// A layer of the fused reconstruction. Activations are planes of [channel][block]: vector lanes
+// are blocks and weights are broadcast, so everything between two products is element-wise.
+// T is float, or Pair for 16-bit operands.
+
+constexpr int kFloats = kLanes<float>;
+
+// 16-bit activations stay within this. packing.py scales each row of weights so that, with it,
+// no input can overflow the 32-bit sum.
+constexpr float kQuantum = 8191;
+
+template <class T>
+constexpr int kPerWord = std::is_same_v<T, Pair> ? 2 : 1;
+
+// Weights are in groups of outputs, in the order in which the micro-kernel reads them.
+template <class T, int Outputs, int Taps, int Channels, int Group>
+struct Layer {
+  using Word = T;
+  static constexpr int kGroups = Outputs / Group, kGroup = Group, kTaps = Taps;
+  static constexpr int kWords = Channels / kPerWord<T>;
+  T weight[kGroups][Taps][kWords][Group];
+  float scale[Outputs], bias[Outputs];
+};
+
+// Adds one tap of one group to `sums`. `in` points into the first of planes that are Plane apart.
+template <int Plane, class Layer, class Sums>
+CFA_INLINE void add_tap(const Layer& layer, int group, int tap, const typename Layer::Word* in,
+                        Sums& sums) {
+  const auto* weight = layer.weight[group][tap][0];
+  for (int c = 0; c < Layer::kWords; ++c, weight += Layer::kGroup, in += Plane) {
+    __builtin_prefetch(weight + 512);
+    sums.add(weight, 1, in, kFloats);
+  }
+}
+
+CFA_INLINE Vector<float> relu(Vector<float> v) { return v > 0 ? v : 0; }
+
+// A layer's input. As pairs, a block's values are multiples of its unit.
+template <class T, int Channels, int Plane>
+struct Input {
+  T planes[Channels / kPerWord<T>][Plane];
+  float unit[Plane];
+};
+
+// Rounds two values that fit 16 bits to a pair.
+CFA_INLINE Pair pair_of(float low, float high) {
+  constexpr float kRound = 12582912.f;
+  return Pair((bits_as<uint32_t>(low + kRound) & 0xffff) | bits_as<uint32_t>(high + kRound) << 16);
+}
+
+// Takes values that are not negative. A window needs one unit for all its blocks: `shared`.
+template <class T, int Channels, int Plane>
+CFA_INLINE void take(const float (&values)[Channels][Plane], Input<T, Channels, Plane>& in,
+                     bool shared = false) {
+  if constexpr (kPerWord<T> == 1) {
+    memcpy(in.planes, values, sizeof values);
+  } else {
+    for (int i = 0; i < Plane; i += kFloats) {
+      Vector<float> most[4] = {};
+      for (int c = 0; c < Channels; c += 4) {
+        CFA_UNROLL for (int j = 0; j < 4; ++j) {
+          const Vector<float> v = load(values[c + j] + i);
+          most[j] = most[j] > v ? most[j] : v;
+        }
+      }
+      CFA_UNROLL for (int j = 1; j < 4; ++j) most[0] = most[0] > most[j] ? most[0] : most[j];
+      store(in.unit + i, most[0] * (1 / kQuantum) + 1e-30f);
+    }
+    if (shared) std::fill_n(in.unit, Plane, *std::max_element(in.unit, in.unit + Plane));
+    float inverse[Plane];
+    CFA_SIMD for (int i = 0; i < Plane; ++i) inverse[i] = 1 / in.unit[i];
+    for (int c = 0; c < Channels / 2; ++c) {
+      CFA_SIMD for (int i = 0; i < Plane; ++i) {
+        in.planes[c][i] = pair_of(values[2 * c][i] * inverse[i], values[2 * c + 1][i] * inverse[i]);
+      }
+    }
+  }
+}
+
+// Runs the layer on the first Length blocks. With four taps it is a 2x2 convolution over lines
+// that are Pitch apart.
+template <int Length, int Vectors, bool Relu, int Pitch = 0, class Layer, class T, int Channels,
+          int Plane, int Outputs>
+CFA_INLINE void convolve(const Layer& layer, const Input<T, Channels, Plane>& in,
+                         float (&out)[Outputs][Plane]) {
+  static_assert(Length % (Vectors * kFloats) == 0 && Length + (Pitch ? Pitch + 1 : 0) <= Plane);
+  for (int group = 0; group < Layer::kGroups; ++group)
+    for (int block = 0; block < Length; block += Vectors * kFloats) {
+      Sums<T, Layer::kGroup, Vectors> sums;
+      for (int tap = 0; tap < Layer::kTaps; ++tap)
+        add_tap<Plane>(layer, group, tap, in.planes[0] + block + tap / 2 * Pitch + tap % 2, sums);
+      CFA_UNROLL for (int r = 0; r < Layer::kGroup; ++r) {
+        const int output = group * Layer::kGroup + r;
+        const float scale = layer.scale[output], bias = layer.bias[output];
+        CFA_UNROLL for (int v = 0; v < Vectors; ++v) {
+          Vector<float> y = __builtin_convertvector(sums.at[r][v], Vector<float>);
+          if constexpr (kPerWord<T> == 2) y *= load(in.unit + block + v * kFloats);
+          y = y * scale + bias;
+          store(out[output] + block + v * kFloats, Relu ? relu(y) : y);
+        }
+      }
+    }
+}
