@@ -81,7 +81,8 @@ def cuda_module(top: Path) -> Extension:
             "nvcc": [
                 "-std=c++17",
                 "-O3",
-                "-diag-suppress=177", "-lineinfo",
+                "-diag-suppress=177",
+                "-lineinfo",
                 "-Xcompiler=-fvisibility=hidden",
                 f"-DHEADERS_{digest}",
             ],

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch._inductor import config as inductor
 
 import cfa_ext
 from cfa_ext import kernels, reference
@@ -24,11 +25,12 @@ def name(shape: tuple[int, int, int]) -> str:
 
 
 def plain_pytorch(b: Bench, camera: cfa_ext.Camera) -> dict[str, Callable[[Tensor], Tensor]]:
-    """The twin, as convolutions on pieces that suit the cache; eager and compiled, at each precision."""
+    """The twin as convolutions, on pieces of the size that timed best for each."""
+    inductor.freezing = True  # lets the compiler pack the weights once
     decoder, gpu = camera.decoder, b.device.type == "cuda"
 
     def rival(dtype: torch.dtype, blocks: int, compiled: bool) -> Callable[[Tensor], Tensor]:
-        weights = {key: w.to(dtype) for key, w in decoder.state_dict().items()}
+        weights = {key: torch.nn.Parameter(w.to(dtype), False) for key, w in decoder.state_dict().items()}
 
         def decode(s: Tensor) -> Tensor:
             return reference.decode(s.to(dtype), weights, decoder.offset, decoder.normalise).float()
@@ -42,7 +44,7 @@ def plain_pytorch(b: Bench, camera: cfa_ext.Camera) -> dict[str, Callable[[Tenso
         return {"compiled fp16": rival(torch.float16, 2**18, True)}
     return {
         "strips": rival(torch.float32, 256, False),
-        "compiled": rival(torch.float32, 256, True),
+        "compiled": rival(torch.float32, 1024, True),
         "compiled bf16": rival(torch.bfloat16, 1024, True),
     }
 
@@ -50,14 +52,14 @@ def plain_pytorch(b: Bench, camera: cfa_ext.Camera) -> dict[str, Callable[[Tenso
 @torch.no_grad()
 def frames(b: Bench) -> None:
     camera, gpu = b.camera(), b.device.type == "cuda"
-    shapes = [HEADLINE, (1, 499, 501), (64, 128, 128), (1, 3000, 4000)]
-    shapes = [(1, 40, 50)] if b.quick else shapes + [(1, 6143, 8191) if gpu else (1, 4001, 6003)]
+    shapes = [HEADLINE, (1, 499, 501), (64, 128, 128)] + [(1, 3000, 4000)] * gpu
+    shapes = [(1, 40, 50)] if b.quick else [*shapes, (1, 6143, 8191) if gpu else (1, 4001, 6003)]
     for shape in shapes:
         torch.compiler.reset()
         mosaic = b.mosaic(camera, *shape)
         rivals = plain_pytorch(b, camera)
         if not gpu and mosaic.numel() > 1e7:
-            rivals = {"compiled": rivals["compiled"]}  # the others take minutes
+            del rivals["strips"]  # the slowest, and it takes a minute
         calls = {key: b.graphed(functools.partial(rival, mosaic)) for key, rival in rivals.items()}
         ours = functools.partial(camera.reconstruct, mosaic)
         b.versus(f"reconstruct {name(shape)}", ours, calls)

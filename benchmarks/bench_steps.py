@@ -42,4 +42,6 @@ def steps(b: Bench) -> None:
         if gpu:
             rivals["compiled and graphed"] = stepping(settings, True, True)
         rivals = {key: twins()(call) for key, call in rivals.items()}
-        b.versus(f"training step, {settings.recipe} recipe", stepping(settings, True), rivals, count)
+        b.versus(
+            f"training step, {settings.recipe} recipe", stepping(settings, True), rivals, count
+        )

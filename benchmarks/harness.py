@@ -34,7 +34,13 @@ class Bench:
         self.rows.append({"work": work, **figures})
         (self.out / f"{self.stage}.json").write_text(json.dumps(self.rows, indent=1))
 
-    def versus(self, work: str, ours: Callable[[], object], rivals: dict[str, Callable[[], object]], count: int = 1) -> float:
+    def versus(
+        self,
+        work: str,
+        ours: Callable[[], object],
+        rivals: dict[str, Callable[[], object]],
+        count: int = 1,
+    ) -> float:
         """Reports the time of one of the `count` units in each call, and our lead."""
         if self.device.type == "cuda":  # a rival that fails to compile must not cost our figure
             self.report(work, **{"ours alone ms": self.times({"": ours})[""] / count})

@@ -118,7 +118,9 @@ def run_together(stages: list[str], options: argparse.Namespace) -> dict[str, st
             except OSError as error:
                 outcomes[stage] = f"FAILED: {error}"
     for stage, process in running.items():
-        limit = min(limits[stage] * options.patience, STARTED + ALL_SECONDS * options.patience - start)
+        limit = min(
+            limits[stage] * options.patience, STARTED + ALL_SECONDS * options.patience - start
+        )
         try:
             code = process.wait(max(0, start + limit - time.monotonic()))
             outcomes[stage] = f"FAILED with status {code}" if code else "ok"

@@ -33,6 +33,7 @@ ReadAs = Annotated[
 ]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Seeds every random choice.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what would otherwise be refused.")]
+Augment = Annotated[bool, Option("--augment", help="Vary exposure, white balance and saturation.")]
 Out = Annotated[Path, Option(help="A picture's name for one input; otherwise a folder.")]
 
 
@@ -59,9 +60,7 @@ def train(
     noise: Annotated[str, Option(help="A deviation S, or a range LO:HI.")] = "0.01",
     minutes: Annotated[float | None, Option(help="Default: 3 for the fast recipe.")] = None,
     steps: Annotated[int | None, Option(help="In place of --minutes; repeatable exactly.")] = None,
-    augment: Annotated[
-        bool, Option("--augment", help="Vary exposure, white balance and saturation.")
-    ] = False,
+    augment: Augment = False,
     seed: Seed = 0,
     resume: Annotated[bool, Option("--resume", help="Go on from the run's checkpoint.")] = False,
     overwrite: Overwrite = False,
@@ -134,6 +133,46 @@ def evaluate(
     terminal.show_scores(results)
     if json:
         files.write_json(json, results)
+
+
+@app.command()
+def compare(
+    data: Data,
+    test: Annotated[Path, Option(help="The pictures to score on.")],
+    out: Annotated[Path, Option(help="The study's folder; run again to go on or to add to it.")],
+    pattern: Annotated[list[str], Option(help=f"Repeatable: learn, or a tile. {TILE_HELP}")],
+    noise: Annotated[list[float] | None, Option(help="Repeatable. Default: 0.01.")] = None,
+    seeds: Annotated[int, Option(min=1, help="Decoders for each tile and noise level.")] = 3,
+    steps: Annotated[int, Option(help="For each decoder.")] = 2000,
+    learn_noise: Annotated[float, Option(help="The level at which the tile is learned.")] = 0.01,
+    decoder: DecoderName = DecoderName.paper,
+    recipe: Recipe = Recipe.fast,
+    augment: Augment = False,
+    seed: Seed = 0,
+    encoding: ReadAs = None,
+    device: Device = None,
+) -> None:
+    """Train equally for several tiles, and say which wins."""
+    from cfa_ext import compare, kernels
+    from cfa_ext.settings import Settings
+
+    base = Settings("learn", decoder.value, recipe.value, (learn_noise, learn_noise), None, steps, seed, encoding and encoding.value, augment)
+    study = compare.Study(base, pattern, noise or [0.01], seeds)
+    compare.compare(data, test, out, study, kernels.choose_device(device))
+
+
+@app.command()
+def gehler_shi(
+    download: Annotated[Path, Argument(help="The folder with Shi and Funt's 568 PNG files.")],
+    out: Annotated[Path, Option(help="The folder to write train, val and test in.")],
+) -> None:
+    """Preprocess and split Gehler-Shi as the paper did."""
+    from rich.progress import track
+
+    from cfa_ext import gehler_shi
+
+    written = list(track(gehler_shi.prepare(download, out), "Preparing", total=568))
+    print(f"Wrote {len(written)} linear pictures to {out}; use them with --encoding linear")
 
 
 @app.command()

@@ -128,6 +128,10 @@ class ImageSet:
             return self
         return replace(self, pixels=self.pixels.to(device), table=self.table.to(device))
 
+    def fingerprint(self) -> str:
+        sample = self.pixels[:: 1 + len(self.pixels) // 100_000].numpy().sum()
+        return f"{len(self.table)} pictures, {len(self.pixels)} values, checksum {sample}"
+
     def spread(self, pixels: int, least_side: int) -> list[Path]:
         """Evenly spaced pictures that are large enough, of about `pixels` in all."""
         sizes = self.table[:, 1:]

@@ -25,7 +25,7 @@ def read_image(path: StrPath, encoding: str | None = None) -> Tensor:
     Colour pictures follow their EXIF rotation; a one-channel file never does, as that would
     change a mosaic's tile.
     """
-    stored, orientation = _decode(Path(path))
+    stored, orientation = decode(Path(path))
     colour = stored.shape[2] > 1
     encoding = _resolve(encoding, colour and stored.dtype == np.uint8)
     return _to_light(_upright(stored, orientation) if colour else stored, encoding)
@@ -33,14 +33,14 @@ def read_image(path: StrPath, encoding: str | None = None) -> Tensor:
 
 def read_scene(path: StrPath, encoding: str | None = None) -> tuple[Tensor, str]:
     """A picture as a scene (3,H,W), grey ones too, and the encoding that it was read in."""
-    stored, orientation = _decode(Path(path))
+    stored, orientation = decode(Path(path))
     encoding = _resolve(encoding, stored.dtype == np.uint8)
     return _to_light(_upright(stored, orientation), encoding).expand(3, -1, -1), encoding
 
 
 def read_mosaic(path: StrPath) -> Tensor:
     """A mosaic (1,H,W). Three equal channels count as one, as some editors save grey that way."""
-    stored, _ = _decode(Path(path))
+    stored, _ = decode(Path(path))
     if stored.shape[2] > 1 and (stored != stored[..., :1]).any():
         raise ValueError(f"{path} is a colour picture, not a mosaic; `cfa capture` makes one of it")
     return _to_light(stored[..., :1], "linear")
@@ -96,7 +96,7 @@ def _resolve(encoding: str | None, srgb_by_default: bool) -> str:
     return encoding or ("srgb" if srgb_by_default else "linear")
 
 
-def _decode(path: Path) -> tuple[np.ndarray, int]:
+def decode(path: Path) -> tuple[np.ndarray, int]:
     """The stored values as (H, W, 1 or 3), and the EXIF orientation."""
     content = path.read_bytes()
     try:

@@ -34,7 +34,14 @@ class Job:
         filters, jitter = self.camera.sensor.filters, float(settings.augment)
         return self.pictures.cut(filters, step, settings.seed, shape, settings.noise, jitter)
 
-    def errors(self, decode: Callable[[Tensor], Tensor], step: Tensor, alpha: Tensor, count: int, blocks: int = 3) -> Tensor:
+    def errors(
+        self,
+        decode: Callable[[Tensor], Tensor],
+        step: Tensor,
+        alpha: Tensor,
+        count: int,
+        blocks: int = 3,
+    ) -> Tensor:
         """Sensor, then decoder, less the scene."""
         scene, light = self.cut(step, count, blocks)
         self.camera.sensor.alpha = alpha

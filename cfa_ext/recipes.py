@@ -1,8 +1,8 @@
 """The two ways to train: each yields its stages in turn, preparing the camera between them."""
 
+import functools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -10,18 +10,23 @@ from torch import Tensor, nn
 from cfa_ext import closed_form, kernels
 from cfa_ext.decoders import ConvDecoder, Decoder, LinearDecoder, PaperDecoder
 from cfa_ext.decoders.base import to_blocks, windows
+from cfa_ext.decoders.conv import Convolution
 from cfa_ext.design import LinearError
 from cfa_ext.job import Job
 from cfa_ext.settings import DEFAULT_MINUTES
-from cfa_ext.stepper import Loss, Schedule, Stage
+from cfa_ext.stepper import Loss, Stage
 from cfa_ext.whitened import WhitenedDecoder
 
 import os
-def K(name, default): return float(os.environ.get(name, default))
+
+
+def K(name, default):
+    return float(os.environ.get(name, default))
+
 
 JOINT_SHARE = 0.2  # of the decoder's budget
 
-Optimise = Callable[..., torch.optim.Optimizer]  # given any further parameter groups
+Optimise = Callable[[], list[torch.optim.Optimizer]]
 
 
 def paper(job: Job) -> Iterator[Stage]:
@@ -35,8 +40,10 @@ def paper(job: Job) -> Iterator[Stage]:
     ]
     yield Stage(
         "fit" if settings.tile else "joint",
-        torch.optim.SGD(groups, momentum=0.9, fused=True),
-        lambda step, alpha: job.errors(decoder, step, alpha, 128).square().sum((1, 2, 3)).mean() / 2,
+        [torch.optim.SGD(groups, momentum=0.9, fused=True)],
+        lambda step, alpha: (
+            job.errors(decoder, step, alpha, 128).square().sum((1, 2, 3)).mean() / 2
+        ),
         lambda step, _: (1.0 if step < 1_500_000 else 0.1, 1 + (2.5e-5 * step) ** 2),
         settings.steps or (1_600_000 if settings.tile else 1_500_000),
         60 * (settings.minutes or math.inf),
@@ -57,14 +64,14 @@ def fast(job: Job) -> Iterator[Stage]:
         return
 
     optimise, loss = (_start_paper if settings.decoder == "paper" else _start_conv)(job)
-    capturable = job.resident and settings.decoder == "paper"
+    capturable = job.resident and settings.decoder == "paper"  # Muon reads its rate on the host
     if not settings.tile:
         with torch.no_grad():  # soft enough for gradients, too hard for the decoder to lean on
             logits.copy_(logits == logits.amax(0))
         joint_steps = math.ceil(JOINT_SHARE * steps) if settings.steps else steps
         yield Stage(
             "joint",
-            optimise({"params": [logits], "lr": 4e-3}),
+            [*optimise(), _adam((4e-3, [logits]))],
             loss,
             lambda _, done: (min(1, 0.02 + 10 * done), 4 * 5**done),
             joint_steps,
@@ -79,7 +86,7 @@ def fast(job: Job) -> Iterator[Stage]:
 
 
 def _rise_hold_fall(_: int, done: float) -> tuple[float, float]:
-    return min(0.02 + done / 0.03, 1.0, (1 - done) / K("DECAY", 0.7)), 1.0
+    return min(0.02 + done / 0.03, 1.0, (1 - done) / 0.7), 1.0
 
 
 def _design(job: Job, deadline: float) -> Iterator[Stage]:
@@ -90,16 +97,21 @@ def _design(job: Job, deadline: float) -> Iterator[Stage]:
         scenes, _ = job.cut(-1000, 18_000, blocks)
         return LinearError(scenes, block, sum(job.settings.noise) / 2)
 
-    def stage(name: str, loss: Loss, schedule: Schedule, steps: int, end: float) -> Stage:
-        optimiser = torch.optim.Adam([sensor.logits], lr=0.05, betas=(0.9, 0.99), fused=True)
-        return Stage(name, optimiser, loss, schedule, steps, end, capturable=False, has_decoder=False)
+    def soft_error(_: Tensor, alpha: Tensor) -> Tensor:
+        sensor.alpha = alpha
+        return narrow(sensor, alpha)
 
-    # Equation 1, annealed. Some mixtures beat every single filter, so alpha must outrun the logits.
-    narrow = judge(2)
-    yield stage("anneal", lambda _, alpha: narrow(sensor, alpha), lambda _, done: (1, 300**done), 120, deadline / 2)
+    stage = functools.partial(Stage, capturable=False, has_decoder=False)
+    narrow, optimisers = judge(2), [_adam((0.05, [sensor.logits]))]
+    yield stage("anneal", optimisers, soft_error, lambda _, done: (1, 30**done), 120, deadline / 2)
     # Annealing commits all sites at once, and leaves single swaps that still gain.
-    wide = judge(3)
-    yield stage("swap", lambda *_: wide.sweep(sensor), lambda *_: (1, 300), 6, deadline)
+    wide, sensor.alpha = judge(3), math.inf
+    yield stage("swap", [], lambda *_: wide.sweep(sensor), lambda *_: (1, 1), 6, deadline)
+
+
+def _adam(*groups: tuple[float, Iterable[Tensor]]) -> torch.optim.Optimizer:
+    by_rate = [{"lr": rate, "params": list(parameters)} for rate, parameters in groups]
+    return torch.optim.Adam(by_rate, betas=(0.9, 0.99), eps=1e-9, fused=True)
 
 
 def _root_error(error: Tensor) -> Tensor:
@@ -110,13 +122,12 @@ def _root_error(error: Tensor) -> Tensor:
 def _start_paper(job: Job) -> tuple[Optimise, Loss]:
     decoder = job.camera.decoder = WhitenedDecoder(job.camera.decoder.block, job.examples(15))
 
-    def optimise(*more: dict[str, Any]) -> torch.optim.Optimizer:
-        proposing = [*decoder.products.parameters(), *decoder.mix.parameters()]
-        gating = [p for name, p in decoder.named_parameters() if name.startswith(("conv", "gates"))]
-        groups = [{"params": proposing, "lr": K("LRP", 2e-4)}, {"params": gating, "lr": 4e-3}, *more]
-        return torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-9, fused=True)
-
-    return optimise, lambda step, alpha: _root_error(job.errors(decoder, step, alpha, 256))
+    proposing = [*decoder.products.parameters(), *decoder.mix.parameters()]
+    gating = [p for name, p in decoder.named_parameters() if name.startswith(("conv", "gates"))]
+    return (
+        lambda: [_adam((2e-4, proposing), (4e-3, gating))],
+        lambda step, alpha: _root_error(job.errors(decoder, step, alpha, 256)),
+    )
 
 
 def _start_conv(job: Job) -> tuple[Optimise, Loss]:
@@ -126,18 +137,15 @@ def _start_conv(job: Job) -> tuple[Optimise, Loss]:
     repeats = (block // period for block, period in zip(decoder.block, sensor.period, strict=True))
     decoder.responses.copy_(sensor.responses().repeat(1, *repeats))
     job.camera.decoder = decoder
-    dtype = kernels.short_float(job.device)
+    layers = [layer for layer in decoder.modules() if isinstance(layer, Convolution)]
+    decode = functools.partial(decoder, dtype=kernels.short_float(job.device))
 
-    def optimise(*more: dict[str, Any]) -> torch.optim.Optimizer:
-        ps = [p for p in decoder.parameters() if p.requires_grad]
-        if K("MUON", 0):
-            return torch.optim.Muon(ps, K("MUON", 0), weight_decay=K("WD", 0.0), momentum=K("MOM", 0.95), adjust_lr_fn="match_rms_adamw")
-        return torch.optim.Adam([{"params": ps, "lr": K("LR", 2e-3)}, *more], betas=(0.9, 0.99), eps=1e-9, fused=True)
+    def optimise() -> list[torch.optim.Optimizer]:
+        weights, rate = [layer.weight for layer in layers], K("MUON", 4e-3)
+        muon = torch.optim.Muon(weights, rate, K("WD", 0.0), K("MOM", 0.95), adjust_lr_fn="match_rms_adamw")
+        return [muon, _adam((rate / 2, [layer.bias for layer in layers]))]
 
-    def loss(step: Tensor, alpha: Tensor) -> Tensor:
-        return _root_error(job.errors(lambda s: decoder(s, dtype), step, alpha, int(K("BATCH", 8)), int(K("CROP", 10))))
-
-    return optimise, loss
+    return optimise, lambda step, alpha: _root_error(job.errors(decode, step, alpha, int(K("BATCH", 8)), int(K("CROP", 10))))
 
 
 def _least_squares(job: Job, decoder: LinearDecoder) -> Decoder:

@@ -26,6 +26,7 @@ def write_report(
     results: Sequence[dict[str, Any]],
     crops: Sequence[dict[str, Any]],
     history: Sequence[dict[str, Any]] = (),
+    verdicts: Sequence[dict[str, Any]] = (),
 ) -> None:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("cfa_ext", "."),
@@ -42,6 +43,8 @@ def write_report(
         evolution=[h for h in history if h["stage"] != "fit"]
         if any(h["entropy"] for h in history)
         else [],
+        verdicts=verdicts,
+        against_noise=_against_noise(results),
         curves=_curves(history),
         colours={letter: _colour(response) for letter, response in FILTERS.items()},
     )
@@ -111,4 +114,25 @@ def _curves(history: Sequence[dict[str, Any]]) -> str | None:
                 axes.plot(*zip(*points, strict=True), ".-", color=f"C{index}", label=stage)
         axes.set(xlabel="Step", ylabel=label)
         axes.legend(frameon=False, fontsize="small")
+    return _svg(figure)
+
+
+def _against_noise(results: Sequence[dict[str, Any]]) -> str | None:
+    """For a study: the medians, and beside them each one's lead, as the gaps are small."""
+    if len({r["noise"] for r in results}) < 2 or "decoder" not in results[0]:
+        return None
+    figure = Figure(figsize=(9.2, 3.4), layout="constrained")
+    medians, leads = figure.subplots(1, 2)
+    lines: dict[tuple[str, str], dict[float, float]] = {}
+    for r in results:
+        lines.setdefault((r["model"], r["decoder"]), {})[r["noise"]] = r["q50"]
+    names = list(dict.fromkeys(name for name, _ in lines))
+    for (name, decoder), line in lines.items():
+        style = ".-" if decoder == results[0]["decoder"] else ":"
+        colour, first = f"C{names.index(name)}", lines[names[0], decoder]
+        medians.plot(list(line), list(line.values()), style, color=colour, label=f"{name}, {decoder}")
+        leads.plot(list(line), [line[noise] - first[noise] for noise in line], style, color=colour)
+    medians.set(xlabel="Noise", ylabel="Median PSNR (dB)")
+    leads.set(xlabel="Noise", ylabel=f"Lead over {names[0]} (dB)")
+    medians.legend(frameon=False, fontsize="x-small")
     return _svg(figure)

@@ -13,6 +13,7 @@ from cfa_ext.settings import Settings
 from cfa_ext.train import Trainer, patch_size
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
+HISTORY_FILE = "history.json"
 REPORT_PIXELS = 8_000_000  # the report scores about this much, so that it stays quick
 
 
@@ -27,7 +28,7 @@ def train_in(folder: Path, trainer: Trainer, label: str = "") -> Camera:
     prepare_folder(folder)
     trainer.checkpoint = folder / CHECKPOINT_FILE
     camera = terminal.train_visibly(trainer, label)
-    write_json(folder / "history.json", trainer.at.history)
+    write_json(folder / HISTORY_FILE, trainer.at.history)
     camera.save(folder / MODEL_FILE)
     trainer.checkpoint.unlink(missing_ok=True)
     return camera

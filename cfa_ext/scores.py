@@ -1,7 +1,7 @@
 """The scoring protocol: PSNR with peak 1, per 64x64 patch and per picture."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from torch.nn import functional
 from cfa_ext.camera import Camera
 
 BORDER, PATCH = 8, 64
+QUANTILES = {"q25": 0.25, "q50": 0.5, "q75": 0.75}
 BEST = 100.0  # the score of a perfect patch, so that no summary is infinite
 
 
@@ -49,16 +50,10 @@ class Score:
 
     def summary(self) -> dict[str, Any]:
         patches = torch.cat([p.flatten() for p in self.patches])
-        if not len(patches):
-            side = PATCH + 2 * BORDER
-            raise ValueError(f"scoring needs a picture of at least {side}x{side} pixels")
-        q25, q50, q75 = patches.quantile(patches.new_tensor([0.25, 0.5, 0.75])).tolist()
-        mean = sum(self.pictures) / len(self.pictures)
+        quantiles = patches.quantile(patches.new_tensor(list(QUANTILES.values()))).tolist()
         return {
-            "q25": q25,
-            "q50": q50,
-            "q75": q75,
-            "mean_psnr": mean,
+            **dict(zip(QUANTILES, quantiles, strict=True)),
+            "mean_psnr": sum(self.pictures) / len(self.pictures),
             "pictures": len(self.pictures),
             "patches": len(patches),
         }
@@ -74,15 +69,25 @@ class Trial:
     score: Score = field(default_factory=Score)
 
 
+def scorable(scenes: Iterable[tuple[Path, Tensor, str]]) -> Iterator[tuple[Tensor, str]]:
+    """Each scene trimmed, with its encoding. Raises if the protocol cannot score them."""
+    largest, least = 0, PATCH + 2 * BORDER
+    for path, scene, encoding in scenes:
+        side = min(trim(scene).shape[1:])
+        if side <= 2 * BORDER:
+            raise ValueError(f"{path} is too small to score: nothing is left inside the border")
+        largest = max(largest, side)
+        yield trim(scene), encoding
+    if largest < least:
+        raise ValueError(f"scoring needs a picture of at least {least}x{least} pixels")
+
+
 def evaluate(
     trials: Sequence[Trial], scenes: Iterable[tuple[Path, Tensor, str]], seed: int = 0
 ) -> list[dict[str, Any]]:
     """Score every trial on the same noisy captures, reading each scene once."""
     encodings = Counter[str]()
-    for index, (path, scene, encoding) in enumerate(scenes):
-        scene = trim(scene)
-        if min(scene.shape[1:]) <= 2 * BORDER:
-            raise ValueError(f"{path} is too small to score: nothing is left inside the border")
+    for index, (scene, encoding) in enumerate(scorable(scenes)):
         encodings[encoding] += 1
         for trial in trials:
             trial.score.add(

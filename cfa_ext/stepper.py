@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,13 +19,17 @@ Schedule = Callable[[int, float], tuple[float, float]]  # step, progress -> rate
 @dataclass
 class Stage:
     name: str
-    optimiser: torch.optim.Optimizer
+    optimisers: list[torch.optim.Optimizer]  # none, if `loss` makes its own moves
     loss: Loss
     schedule: Schedule
     steps: float  # it ends after this many steps,
     deadline: float  # or when the run is this many seconds old
-    capturable: bool = True  # whether `loss` stays on the device
+    capturable: bool = True  # whether a step never waits for the device
     has_decoder: bool = True
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return [group for optimiser in self.optimisers for group in optimiser.param_groups]
 
 
 class Stepper:
@@ -32,7 +37,7 @@ class Stepper:
 
     def __init__(self, stage: Stage, first_step: int, device: torch.device) -> None:
         self.stage = stage
-        groups = stage.optimiser.param_groups
+        groups = stage.groups
         self.base = torch.tensor([group["lr"] for group in groups])
         self.knobs = torch.zeros(1 + len(groups), device=device)  # alpha, then each group's rate
         for index, group in enumerate(groups):
@@ -62,16 +67,17 @@ class Stepper:
                     self._warm_up()
         if self.graph:  # a replay changes the weights without torch's knowledge
             torch.autograd.graph.increment_version(
-                [p for g in self.stage.optimiser.param_groups for p in g["params"]]
+                [p for g in self.stage.groups for p in g["params"]]
             )
         return self.loss_sum.item() / len(rows)
 
     def step(self) -> None:
-        self.stage.optimiser.zero_grad()
         loss = self.stage.loss(self.step_number, self.knobs[0])
-        if loss.requires_grad:  # a search makes its own moves
+        if self.stage.optimisers:
             loss.backward()
-            self.stage.optimiser.step()
+        for optimiser in self.stage.optimisers:
+            optimiser.step()
+            optimiser.zero_grad()  # to None, so that a capture takes them from the graph's pool
         self.loss_sum += loss.detach()
         self.step_number += 1
 
@@ -86,8 +92,7 @@ class Stepper:
         torch.cuda.current_stream().wait_stream(self.side)
         self.warm_ups -= 1
         if not self.warm_ups:
-            self.stage.optimiser.zero_grad()  # so that the gradients come from the graph's pool
-            for group in self.stage.optimiser.param_groups:
+            for group in self.stage.groups:
                 group["capturable"] = True
             gc.collect()  # freeing an old graph during a capture would spoil it
             self.graph = torch.cuda.CUDAGraph()

@@ -77,7 +77,7 @@ class Trainer:
         self.settings, self.checkpoint = settings, checkpoint
         self.device = device or torch.device("cpu")
         self.pictures, self.validation = pictures.to(self.device), validation or pictures
-        self.identity = json.loads(json.dumps({**asdict(settings), "data": _fingerprint(pictures)}))
+        self.identity = json.loads(json.dumps({**asdict(settings), "data": pictures.fingerprint()}))
         self.at, self.stop = Position(), False
 
     def run(self, watch: Watch = lambda *_: None) -> Camera:
@@ -166,7 +166,9 @@ class Trainer:
         )
         shape = VALIDATION_CROPS, height, width
         scenes, light = self.validation.cut(sensor.filters, -2000, 0, shape, self.settings.noise)
-        estimates = torch.cat([decoder(s) for s in sensor.select(light, hard=True).split(4)]).clamp(0, 1)
+        estimates = torch.cat([decoder(s) for s in sensor.select(light, hard=True).split(4)]).clamp(
+            0, 1
+        )
         return (
             scores.psnr((estimates - decoder.crop(scenes)).square().mean((1, 2, 3))).median().item()
         )
@@ -175,8 +177,9 @@ class Trainer:
         if not self.checkpoint:
             return
         tensors = {f"camera.{name}": t for name, t in self.camera.state_dict().items()}
-        for index, state in stage.optimiser.state_dict()["state"].items():
-            tensors |= {f"optimiser.{index}.{name}": t for name, t in state.items()}
+        for number, optimiser in enumerate(stage.optimisers):
+            for index, state in optimiser.state_dict()["state"].items():
+                tensors |= {f"optimiser{number}.{index}.{name}": t for name, t in state.items()}
         if not all(t.isfinite().all() for t in tensors.values()):
             raise ArithmeticError(
                 f"the weights diverged near step {self.at.step}; the last checkpoint is kept"
@@ -200,22 +203,16 @@ class Trainer:
         return tensors
 
     def _restore(self, stage: Stage, tensors: dict[str, torch.Tensor]) -> None:
-        weights, state = {}, dict[int, dict[str, torch.Tensor]]()
-        for key, tensor in tensors.items():
-            owner, name = key.split(".", 1)
-            if owner == "camera":
-                weights[name] = tensor
-            else:
-                index, name = name.split(".")
-                state.setdefault(int(index), {})[name] = tensor
-        self.camera.load_state_dict(weights)
-        stage.optimiser.load_state_dict({**stage.optimiser.state_dict(), "state": state})
+        def part(prefix: str) -> dict[str, torch.Tensor]:
+            return {k.removeprefix(prefix): t for k, t in tensors.items() if k.startswith(prefix)}
+
+        self.camera.load_state_dict(part("camera."))
+        for number, optimiser in enumerate(stage.optimisers):
+            saved = optimiser.state_dict()
+            indices = (index for group in saved["param_groups"] for index in group["params"])
+            saved["state"] = {index: part(f"optimiser{number}.{index}.") for index in indices}
+            optimiser.load_state_dict(saved)
         self.origin = time.perf_counter() - self.at.seconds
-
-
-def _fingerprint(pictures: ImageSet) -> str:
-    sample = pictures.pixels[:: 1 + len(pictures.pixels) // 100_000].numpy().sum()
-    return f"{len(pictures.table)} pictures, {len(pictures.pixels)} values, checksum {sample}"
 
 
 @contextmanager

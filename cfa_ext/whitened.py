@@ -30,15 +30,11 @@ class WhitenedDecoder(PaperDecoder):
         blocks, _ = closed_form.moments((x[:, :pixels], y[:, :0]) for x, y in rows)
         whitener = closed_form.whitener(xx, 3e-3)
         self.register_buffer("window_whitener", whitener.float())
-        self.register_buffer(
-            "block_whitener", closed_form.whitener(blocks, 1e-3).float()
-        )
+        self.register_buffer("block_whitener", closed_form.whitener(blocks, 1e-3).float())
         self.to(xx.device)
         fit = torch.linalg.solve(whitener.T, closed_form.solve(xx, yx).T).T.float()
         with torch.no_grad():
-            self.products.weight.normal_(std=0.0005).add_(
-                fit.repeat_interleave(proposals, 0)
-            )
+            self.products.weight.normal_(std=0.0005).add_(fit.repeat_interleave(proposals, 0))
             self.mix.weight.copy_(3 * torch.eye(self.mix.in_features))
             self.mix.bias.fill_(-3 * OFFSET)
             self.gates.bias.fill_(1)

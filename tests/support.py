@@ -25,7 +25,9 @@ def decibels(a, b):
 def random_camera(pattern="GB/RG", normalise=True, offset=0.03, **shape):
     """Untrained, but every weight matters and the output stays inside (0, 1)."""
     sensor = cfa_ext.Sensor(pattern)
-    decoder = PaperDecoder(PaperDecoder.block_for(sensor.period), offset=offset, normalise=normalise, **shape)
+    decoder = PaperDecoder(
+        PaperDecoder.block_for(sensor.period), offset=offset, normalise=normalise, **shape
+    )
     with torch.no_grad():
         products = decoder.products.weight.normal_(std=0.01 if offset > 1e-3 else 0.002)
         products += (0.4 - products.sum(1, keepdim=True)) / products.shape[1]

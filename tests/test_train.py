@@ -57,7 +57,7 @@ def test_the_papers_recipe_is_as_published(data):
     job, stage = first_stage(Settings(recipe="paper"), data, torch.device("cpu"))
     decoder = job.camera.decoder
     assert stage.steps == 1_500_000 and stage.schedule(400_000, 0.9) == pytest.approx((1, 101))
-    assert [(g["lr"], g["momentum"], len(g["params"])) for g in stage.optimiser.param_groups] == [
+    assert [(g["lr"], g["momentum"], len(g["params"])) for g in stage.groups] == [
         (1e-3, 0.9, 7),
         (2e-3, 0.9, 5),
     ]
@@ -93,14 +93,14 @@ def test_the_stepper_follows_the_loss_curve_of_a_plain_step_on_the_twins(
     _, stage = first_stage(settings, data, device)
     for name in "mosaic_sample", "dense", "gate_sum", "cut_patches":
         monkeypatch.setattr(ops, name, getattr(reference, name))
-    plain, rates = [], [group["lr"] for group in stage.optimiser.param_groups]
+    plain, rates = [], [group["lr"] for group in stage.groups]
     for step, (factor, alpha) in enumerate(schedule):
-        for group, rate in zip(stage.optimiser.param_groups, rates, strict=True):
+        for group, rate in zip(stage.groups, rates, strict=True):
             group["lr"] = factor * rate
-        stage.optimiser.zero_grad()
+        stage.optimisers[0].zero_grad()
         loss = stage.loss(torch.tensor(step, device=device), alpha)
         loss.backward()
-        stage.optimiser.step()
+        stage.optimisers[0].step()
         plain.append(loss.item())
     assert ours == pytest.approx(plain, rel=5e-3)
 

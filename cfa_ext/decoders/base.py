@@ -111,11 +111,17 @@ class Decoder(nn.Module):
             result = []
             for first in range(0, count, step):
                 start, stop = first * block, min(first + step, count) * block
-                grid = torch.arange(start - spare - block, stop + spare + block, device=mosaic.device)
+                grid = torch.arange(
+                    start - spare - block, stop + spare + block, device=mosaic.device
+                )
                 low, high = max(start, shift), min(stop, size + shift)
                 source = reference.source_pixels(grid, size, framing.period[axis], shift)
                 result.append(
-                    (source, slice(low - start + spare, high - start + spare), slice(low - shift, high - shift))
+                    (
+                        source,
+                        slice(low - start + spare, high - start + spare),
+                        slice(low - shift, high - shift),
+                    )
                 )
             return result
 

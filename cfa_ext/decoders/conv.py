@@ -19,16 +19,18 @@ MISFIT_GAIN, OUTPUT_GAIN = 150.0, 0.02
 
 
 class Convolution(nn.Module):
-    """3x3, with its weight as a matrix."""
+    """3x3, with its weight as a matrix, which is what the Muon optimiser takes."""
 
     def __init__(self, inputs: int, outputs: int, gain: float) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(outputs, 9 * inputs).uniform_(-1, 1) * (gain / math.sqrt(3 * inputs)))
-        self.bias = nn.Parameter(torch.zeros(1, outputs))
+        self.weight = nn.Parameter(
+            torch.empty(outputs, 9 * inputs).uniform_(-1, 1) * (gain / math.sqrt(3 * inputs))
+        )
+        self.bias = nn.Parameter(torch.zeros(outputs))
 
     def forward(self, x: Tensor) -> Tensor:
         kernel = self.weight.to(x.dtype).unflatten(1, (3, 3, -1)).permute(0, 3, 1, 2)
-        return functional.conv2d(x, kernel, self.bias[0].to(x.dtype), padding=1)
+        return functional.conv2d(x, kernel, self.bias.to(x.dtype), padding=1)
 
 
 class ConvDecoder(Decoder):
@@ -49,7 +51,11 @@ class ConvDecoder(Decoder):
         self.register_buffer("opponent", torch.tensor(OPPONENT))
         self.stem = Convolution(48, channels, 0.7)
         self.body = nn.ModuleList(
-            nn.Sequential(Convolution(channels, channels, 1.4), nn.ReLU(True), Convolution(channels, channels, 0.3))
+            nn.Sequential(
+                Convolution(channels, channels, 1.4),
+                nn.ReLU(True),
+                Convolution(channels, channels, 0.3),
+            )
             for _ in range(depth)
         )
         self.head = Convolution(channels, 12, 0.0)
@@ -64,7 +70,12 @@ class ConvDecoder(Decoder):
         misfit = self.crop(s) - (estimate * responses).sum(1, keepdim=True)
         opponent = torch.einsum("oc,nchw->nohw", self.opponent, estimate)
         detail = opponent - functional.avg_pool2d(opponent, 3, 1, 1, count_include_pad=False)
-        planes = 4 * estimate - 1, detail, MISFIT_GAIN * misfit * responses, (3 * responses - 0.5).expand_as(estimate)
+        planes = (
+            4 * estimate - 1,
+            detail,
+            MISFIT_GAIN * misfit * responses,
+            (3 * responses - 0.5).expand_as(estimate),
+        )
         x = torch.cat([plane.to(dtype or s.dtype) for plane in planes], 1)
         x = functional.pixel_unshuffle(x, 2).contiguous(memory_format=torch.channels_last)
         x = self.stem(x)
@@ -81,5 +92,8 @@ class ConvDecoder(Decoder):
         short = kernels.short_float(mosaic.device) if fast else None
         if short and self._verdict[0] != (stamp := weights_stamp(self)):
             frames, aligned = probe(), replace(framing, shift=(0, 0))
-            self._verdict = stamp, close_enough(run(frames, aligned, short), run(frames, aligned, None))
+            self._verdict = (
+                stamp,
+                close_enough(run(frames, aligned, short), run(frames, aligned, None)),
+            )
         return run(mosaic, framing, short if self._verdict[1] else None)

@@ -59,7 +59,9 @@ def _for_cpu(w: Mapping[str, Tensor], offset: float, pairs: bool) -> Tensor:
         gain = 4 * terms.unflatten(1, (16, 64))[:, 5].sum(1) * unit  # only term 5 sees a constant
         bias = taps.sum(1) * typical + gain * ((low + high) / 2 - typical)
         scale = unit * (high - low) / (2 * QUANTUM)
-    by_position = _bytes(POSITIONS, layer(terms, scale, bias, 6, POSITIONS), plain("gates", 6, POSITIONS))
+    by_position = _bytes(
+        POSITIONS, layer(terms, scale, bias, 6, POSITIONS), plain("gates", 6, POSITIONS)
+    )
     shared = plain("conv1", 8, short=False), plain("conv2", 8), plain("conv3", 8), plain("mix", 6)
     return _bytes(1, *shared, by_position)[0]
 
