@@ -30,7 +30,9 @@ def plain_pytorch(b: Bench, camera: cfa_ext.Camera) -> dict[str, Callable[[Tenso
     decoder, gpu = camera.decoder, b.device.type == "cuda"
 
     def rival(dtype: torch.dtype, blocks: int, compiled: bool) -> Callable[[Tensor], Tensor]:
-        weights = {key: torch.nn.Parameter(w.to(dtype), False) for key, w in decoder.state_dict().items()}
+        weights = {
+            key: torch.nn.Parameter(w.to(dtype), False) for key, w in decoder.state_dict().items()
+        }
 
         def decode(s: Tensor) -> Tensor:
             return reference.decode(s.to(dtype), weights, decoder.offset, decoder.normalise).float()

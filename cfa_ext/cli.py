@@ -156,7 +156,17 @@ def compare(
     from cfa_ext import compare, kernels
     from cfa_ext.settings import Settings
 
-    base = Settings("learn", decoder.value, recipe.value, (learn_noise, learn_noise), None, steps, seed, encoding and encoding.value, augment)
+    base = Settings(
+        "learn",
+        decoder.value,
+        recipe.value,
+        (learn_noise, learn_noise),
+        None,
+        steps,
+        seed,
+        encoding and encoding.value,
+        augment,
+    )
     study = compare.Study(base, pattern, noise or [0.01], seeds)
     compare.compare(data, test, out, study, kernels.choose_device(device))
 

@@ -56,7 +56,12 @@ def compare(data: Path, test: Path, out: Path, study: Study, device: torch.devic
     def folder_of(settings: Settings) -> Path:
         tile = settings.pattern.replace("/", "-")
         tile = tile if len(tile) < 100 else hashlib.sha256(tile.encode()).hexdigest()[:16]
-        return out / "runs" / tile / f"{settings.decoder}-noise{settings.noise[0]!r}-seed{settings.seed}"
+        return (
+            out
+            / "runs"
+            / tile
+            / f"{settings.decoder}-noise{settings.noise[0]!r}-seed{settings.seed}"
+        )
 
     def camera_for(settings: Settings) -> Camera:
         """Trained now, or found where an interrupted study left it."""

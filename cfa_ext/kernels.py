@@ -17,6 +17,10 @@ if not find_spec("_cfa_ext_cpu"):
 cpu = import_module("_cfa_ext_cpu")
 cuda = import_module("_cfa_ext_cuda") if torch.version.cuda and find_spec("_cfa_ext_cuda") else None
 
+# Once it has freed a block this large, glibc keeps such blocks for reuse. Otherwise it returns
+# each step's gradients to the system and faults them in again, which costs a tenth of the step.
+torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+
 
 def cuda_obstacle() -> str | None:
     """Why the CUDA kernels cannot run, if they cannot."""

@@ -17,13 +17,6 @@ from cfa_ext.settings import DEFAULT_MINUTES
 from cfa_ext.stepper import Loss, Stage
 from cfa_ext.whitened import WhitenedDecoder
 
-import os
-
-
-def K(name, default):
-    return float(os.environ.get(name, default))
-
-
 JOINT_SHARE = 0.2  # of the decoder's budget
 
 Optimise = Callable[[], list[torch.optim.Optimizer]]
@@ -131,7 +124,7 @@ def _start_paper(job: Job) -> tuple[Optimise, Loss]:
 
 
 def _start_conv(job: Job) -> tuple[Optimise, Loss]:
-    decoder = ConvDecoder(job.camera.decoder.block, int(K("CH", 48)), int(K("DEPTH", 4))).to(job.device)
+    decoder = ConvDecoder(job.camera.decoder.block).to(job.device)
     _least_squares(job, decoder.linear)
     sensor = job.camera.sensor
     repeats = (block // period for block, period in zip(decoder.block, sensor.period, strict=True))
@@ -141,11 +134,15 @@ def _start_conv(job: Job) -> tuple[Optimise, Loss]:
     decode = functools.partial(decoder, dtype=kernels.short_float(job.device))
 
     def optimise() -> list[torch.optim.Optimizer]:
-        weights, rate = [layer.weight for layer in layers], K("MUON", 4e-3)
-        muon = torch.optim.Muon(weights, rate, K("WD", 0.0), K("MOM", 0.95), adjust_lr_fn="match_rms_adamw")
+        weights, rate = [layer.weight for layer in layers], 2e-3
+        muon = torch.optim.Muon(
+            weights, rate, weight_decay=0.03, momentum=0.92, adjust_lr_fn="match_rms_adamw"
+        )
         return [muon, _adam((rate / 2, [layer.bias for layer in layers]))]
 
-    return optimise, lambda step, alpha: _root_error(job.errors(decode, step, alpha, int(K("BATCH", 8)), int(K("CROP", 10))))
+    return optimise, lambda step, alpha: _root_error(
+        job.errors(decode, step, alpha, 16, decoder.training_blocks)
+    )
 
 
 def _least_squares(job: Job, decoder: LinearDecoder) -> Decoder:

@@ -130,7 +130,9 @@ def _against_noise(results: Sequence[dict[str, Any]]) -> str | None:
     for (name, decoder), line in lines.items():
         style = ".-" if decoder == results[0]["decoder"] else ":"
         colour, first = f"C{names.index(name)}", lines[names[0], decoder]
-        medians.plot(list(line), list(line.values()), style, color=colour, label=f"{name}, {decoder}")
+        medians.plot(
+            list(line), list(line.values()), style, color=colour, label=f"{name}, {decoder}"
+        )
         leads.plot(list(line), [line[noise] - first[noise] for noise in line], style, color=colour)
     medians.set(xlabel="Noise", ylabel="Median PSNR (dB)")
     leads.set(xlabel="Noise", ylabel=f"Lead over {names[0]} (dB)")

@@ -40,7 +40,7 @@ class ConvDecoder(Decoder):
     kind = "conv"
     piece_blocks = 2500
     multiple = 2
-    training_blocks = 10
+    training_blocks = 8
     responses: Tensor
     opponent: Tensor
 

@@ -18,6 +18,13 @@ struct Lines {
 };
 
 template <class T>
+Lines lines_of(const Operand<T>& from, int64_t row, int64_t rows, int64_t k, int64_t depth) {
+  const int64_t start = row * from.row_stride + k * from.depth_stride;
+  if (from.depth_stride == 1) return {rows, depth, start, from.row_stride};
+  return {depth, rows, start, from.depth_stride};
+}
+
+template <class T>
 void map_lines(const Mapping<T>& mapping, const T* from, Lines lines, T* to, int64_t to_stride) {
   with_map(mapping.map, [=](auto fixed) {
     constexpr Map kMap = decltype(fixed)::kMap;
@@ -60,17 +67,20 @@ CFA_INLINE void transpose(const T* from, int64_t from_stride, T* to, int64_t to_
 template <class T>
 void pack_panel(const Operand<T>& b, int64_t first, int64_t columns, int64_t k, int64_t depth,
                 T* panel) {
-  const int64_t start = first * b.row_stride + k * b.depth_stride;
-  if (b.row_stride == 1)
-    return map_lines(b.mapping, b.data, {depth, columns, start, b.depth_stride}, panel, kPanel<T>);
+  if (b.depth_stride != 1)
+    return map_lines(b.mapping, b.data, lines_of(b, first, columns, k, depth), panel, kPanel<T>);
   alignas(64) T lines[kLanes<T>][kBlockDepth];
   for (int64_t n = 0; n < columns; n += kLanes<T>) {
-    const int64_t count = lesser<int64_t>(kLanes<T>, columns - n);
-    if (count < kLanes<T> || depth % kLanes<T>) memset(lines, 0, sizeof lines);
-    map_lines(b.mapping, b.data, {count, depth, start + n * b.row_stride, b.row_stride}, lines[0],
-              kBlockDepth);
+    Lines part = lines_of(b, first + n, lesser<int64_t>(kLanes<T>, columns - n), k, depth);
+    const T* from = b.data + part.start;
+    const bool ragged = part.count < kLanes<T> || depth % kLanes<T>;
+    if (ragged || b.mapping.map != Map::kNone) {
+      if (ragged) memset(lines, 0, sizeof lines);
+      map_lines(b.mapping, b.data, part, lines[0], kBlockDepth);
+      from = lines[0], part.stride = kBlockDepth;
+    }
     for (int64_t d = 0; d < depth; d += kLanes<T>)
-      transpose(lines[0] + d, kBlockDepth, panel + d * kPanel<T> + n, kPanel<T>);
+      transpose(from + d, part.stride, panel + d * kPanel<T> + n, kPanel<T>);
   }
 }
 
@@ -83,6 +93,8 @@ struct Strip {
   int64_t start_stride;
   T* out;
   int64_t out_stride;
+  const T* next_b;  // the following panel, unpacked: it is fetched while this one is multiplied
+  Lines next_lines;
 };
 
 template <class T, int Vectors, int64_t RowStride, int64_t DepthStride>
@@ -90,7 +102,12 @@ void multiply_strip(const Strip<T> s) {
   if constexpr (Vectors > 1)
     if (s.columns <= (Vectors - 1) * kLanes<T>)
       return multiply_strip<T, Vectors - 1, RowStride, DepthStride>(s);
-  for (int64_t m = 0; m < s.rows; m += kRows) {
+  const Lines& next = s.next_lines;
+  const int64_t lines_per_turn = ceil_div(next.count * kRows, s.rows);
+  for (int64_t m = 0, line = 0; m < s.rows; m += kRows) {
+    for (const int64_t end = lesser(line + lines_per_turn, next.count); line < end; ++line)
+      for (int64_t i = 0; i < next.length; i += 64 / sizeof(T))
+        __builtin_prefetch(s.next_b + next.start + line * next.stride + i, 0, 2);
     const int64_t rows = lesser<int64_t>(kRows, s.rows - m);
     T* out = s.out + m * s.out_stride;
     for (int64_t r = 0; r < rows; ++r)
@@ -118,19 +135,18 @@ void multiply_block(const Product<T>& p, int64_t m, int64_t rows, int64_t n_begi
   const bool by_row = p.a.depth_stride == 1;
   for (int64_t k = 0; k == 0 || k < p.k; k += kBlockDepth) {
     const int64_t depth = lesser(kBlockDepth, p.k - k);
-    const int64_t start = m * p.a.row_stride + k * p.a.depth_stride;
     if (depth)
-      map_lines(p.a.mapping, p.a.data,
-                by_row ? Lines{rows, depth, start, p.a.row_stride}
-                       : Lines{depth, rows, start, p.a.depth_stride},
+      map_lines(p.a.mapping, p.a.data, lines_of(p.a, m, rows, k, depth),
                 scratch.a, by_row ? kBlockDepth : kRowsPitch);
     for (int64_t n = n_begin; n < n_end; n += kPanel<T>) {
       const int64_t columns = lesser<int64_t>(kPanel<T>, n_end - n);
       if (depth) pack_panel(p.b, n, columns, k, depth, scratch.b);
       T* out = p.out + m * p.n + n;
       const T* so_far = k ? out : p.bias ? p.bias + n : nullptr;
-      const Strip<T> strip{rows,   columns,     depth, scratch.a, scratch.b,
-                           so_far, k ? p.n : 0, out,   p.n};
+      const bool last = n + kPanel<T> >= n_end;
+      const int64_t next_n = last ? n_begin : n + kPanel<T>, next_k = last ? k + depth : k;
+      const Lines next = lines_of(p.b, next_n, lesser<int64_t>(kPanel<T>, n_end - next_n), next_k, lesser(kBlockDepth, p.k - next_k));
+      const Strip<T> strip{rows, columns, depth, scratch.a, scratch.b, so_far, k ? p.n : 0, out, p.n, p.b.data, next};
       if (by_row)
         multiply_strip<T, kVectors, kBlockDepth, 1>(strip);
       else
