@@ -26,6 +26,7 @@ def name(shape: tuple[int, int, int]) -> str:
 
 def plain_pytorch(b: Bench, camera: cfa_ext.Camera) -> dict[str, Callable[[Tensor], Tensor]]:
     """The twin as convolutions, on pieces of the size that timed best for each."""
+    torch.backends.cudnn.allow_tf32 = False  # as in_pieces sets it, through the newer switch
     inductor.freezing = True  # lets the compiler pack the weights once
     decoder, gpu = camera.decoder, b.device.type == "cuda"
 

@@ -26,6 +26,8 @@ def steps(b: Bench) -> None:
     pictures, gpu = b.pictures().to(b.device), b.device.type == "cuda"
     # Folded into an index, the twin's 32-bit hash constants overflow in torch 2.11's Triton code.
     inductor.constant_and_index_propagation = False
+    # The stepper allows TF32; the compiler may read this older switch, which must agree.
+    torch.backends.cuda.matmul.allow_tf32 = True
     count = 1 if b.quick else 200 if gpu else 10
 
     def stepping(settings: Settings, graphed: bool, compiled: bool = False):

@@ -33,7 +33,10 @@ BUILD_SECONDS = 120
 ALL_SECONDS = 465  # whatever the stages take, the run ends within 8 minutes
 STARTED = time.monotonic()
 GPU_STAGES = ["build", *CHECKS, *(stage for stage in TIMED if stage != "commands")]
-SANITIZED = "test_log_linear or test_gradient_of_one or test_cut_patches or test_every_candidate or test_many_regions or test_tf32"
+SANITIZED = (
+    "test_log_linear or test_gradient_of_one or test_cut_patches or test_tf32"
+    " or test_every_candidate or test_many_regions"
+)
 
 
 def command_for(stage: str, options: argparse.Namespace) -> list[str]:
@@ -212,9 +215,8 @@ def main() -> int:
         (options.out / "stages.json").write_text(json.dumps(outcomes, indent=1))
     failed = [stage for stage, outcome in outcomes.items() if outcome != "ok"]
     for stage in failed:
-        print(
-            f"\n{stage} {outcomes[stage]}; its log ends:\n{(options.out / f'{stage}.log').read_text()[-1200:]}"
-        )
+        log = (options.out / f"{stage}.log").read_text()
+        print(f"\n{stage} {outcomes[stage]}; its log ends:\n{log[-1200:]}")
     print()
     print_table(stages, options.out)
     return bool(failed)

@@ -75,8 +75,11 @@ class Camera(nn.Module):
             _check_range(frames, "mosaic")
         return out if mosaic.dim() == 4 else out[0]
 
-    def save(self, path: StrPath) -> None:
-        """Write one file that `cfa_ext.load` opens anywhere. It holds the hard tile."""
+    def save(self, path: StrPath, half: bool = False) -> None:
+        """Write one file that `cfa_ext.load` opens anywhere, with the hard tile.
+
+        `half` rounds the weights to 16 bits, which halves the file.
+        """
         header = {
             "pattern": str(self.pattern),
             "filters": dict(zip(self.sensor.letters, self.sensor.filters.tolist(), strict=True)),
@@ -84,7 +87,8 @@ class Camera(nn.Module):
             "options": self.decoder.options,
             "trained": self.trained,
         }
-        store.write(path, "model", header, self.decoder.state_dict())
+        weights = {name: w.half() if half else w for name, w in self.decoder.state_dict().items()}
+        store.write(path, "model", header, weights)
 
     def _tile_and_scale(self) -> tuple[Pattern, float]:
         # Kept, because reading the tile back from a GPU would stall every frame.

@@ -2,8 +2,6 @@
 
 import sys
 import warnings
-from collections import Counter
-from collections.abc import Iterable
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -24,6 +22,7 @@ Recipe = StrEnum("Recipe", ["fast", "paper"])
 Precision = StrEnum("Precision", ["fast", "exact"])
 
 TILE_HELP = "A name such as RGGB, cfz or chakrabarti, or rows such as GB/RG."
+MODEL_HELP = "A shipped name, a model file or a run folder."
 Data = Annotated[Path, Argument(help="A folder of pictures, one picture, or a text list of them.")]
 Device = Annotated[
     str | None, Option(help="cpu, cuda or cuda:N. Default: the GPU if there is one.")
@@ -90,7 +89,7 @@ def train(
 @app.command("eval")
 def evaluate(
     data: Data,
-    model: Annotated[list[str], Option(help="A model file or run folder; repeatable.")],
+    model: Annotated[list[str], Option(help=f"{MODEL_HELP} Repeatable.")],
     noise: Annotated[
         list[float] | None, Option(help="Repeatable. Default: each model's own.")
     ] = None,
@@ -197,35 +196,10 @@ def capture(
     device: Device = None,
 ) -> None:
     """Simulate the mosaics that a sensor with this tile would record."""
-    import torch
+    from cfa_ext import frames, kernels
 
-    from cfa_ext import camera, convert, images, kernels, terminal
-    from cfa_ext.data import describe_encodings
-    from cfa_ext.sensor import Sensor
-    from cfa_ext.settings import check_noise
-
-    check_noise(noise, noise)
     where = kernels.choose_device(device)
-    sensor, generator = Sensor(pattern).to(where), torch.Generator(where).manual_seed(seed)
-    outputs, taken = convert.plan(image, out, "linear", overwrite), []
-
-    def read(path: Path) -> torch.Tensor:
-        scene, name = images.read_scene(path, encoding)
-        taken.append(name)
-        return scene
-
-    results = convert.convert(
-        outputs,
-        read,
-        lambda _, scene: camera.capture(sensor, scene, noise, generator),
-        images.write_image,
-        where,
-    )
-    done = _count_done(results)
-    terminal.say(
-        f"Captured {done} of {len(outputs)} through {sensor.pattern} to {out}; {describe_encodings(Counter(taken))}"
-    )
-    raise typer.Exit(done < len(outputs))
+    _finish(frames.capture(image, out, overwrite, where, pattern, noise, seed, encoding))
 
 
 @app.command()
@@ -234,9 +208,12 @@ def reconstruct(
         list[Path], Argument(help="One-channel pictures, or folders or lists of them.")
     ],
     out: Out,
-    model: Annotated[str, Option(help="A model file or run folder.")],
+    model: Annotated[
+        str | None, Option(help=f"{MODEL_HELP} Default: a shipped one for the tile.")
+    ] = None,
     pattern: Annotated[
-        str | None, Option(help="The tile at the mosaic's first pixel. Default: the model's.")
+        str | None,
+        Option(help="The tile at the mosaic's first pixel. Default: the file's, else the model's."),
     ] = None,
     precision: Precision = Precision.fast,
     overwrite: Overwrite = False,
@@ -246,26 +223,10 @@ def reconstruct(
     device: Device = None,
 ) -> None:
     """Reconstruct colour pictures from mosaics."""
-    from cfa_ext import convert, images, kernels, loading, terminal
-    from cfa_ext.pattern import Pattern
+    from cfa_ext import frames, kernels
 
     where = kernels.choose_device(device)
-    camera = loading.load(model, where, pattern if loading.lacks_tile(model) else None)
-    tile = Pattern.parse(pattern or camera.pattern)
-    camera.pattern.shift_to(tile)
-    outputs = convert.plan(mosaic, out, encoding, overwrite)
-    results = convert.convert(
-        outputs,
-        images.read_mosaic,
-        lambda _, frame: camera.reconstruct(frame, tile, precision),
-        lambda path, frame: images.write_image(path, frame, encoding),
-        where,
-    )
-    done = _count_done(results)
-    terminal.say(
-        f"Reconstructed {done} of {len(outputs)} from {tile} to {out}; mosaics read as linear, pictures written as {encoding}"
-    )
-    raise typer.Exit(done < len(outputs))
+    _finish(frames.reconstruct(mosaic, out, overwrite, where, model, pattern, precision, encoding))
 
 
 @app.command()
@@ -279,13 +240,10 @@ def info() -> None:
         print(f"{name + ':':<17}{value}")
 
 
-def _count_done(results: Iterable[tuple[Path, Exception | None]]) -> int:
-    done = 0
-    for _, error in results:
-        done += not error
-        if error:
-            _complain("error", error)
-    return done
+def _finish(errors: list[Exception]) -> None:
+    for error in errors:
+        _complain("error", error)
+    raise typer.Exit(1 if errors else 0)
 
 
 def _complain(kind: str, problem: object) -> None:

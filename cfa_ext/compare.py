@@ -113,8 +113,8 @@ def compare(data: Path, test: Path, out: Path, study: Study, device: torch.devic
     for verdict in verdicts:
         terminal.say(verdict["text"])
     about = (
-        f"The {base.decoder} decoder, trained for {base.steps} steps for each tile, noise level and "
-        f"seed ({study.seeds} of them), and scored on the same noisy captures. "
+        f"The {base.decoder} decoder, trained for {base.steps} steps for each tile, noise level "
+        f"and seed ({study.seeds} of them), and scored on the same noisy captures. "
         "The linear decoder is the traditional baseline."
     )
     report.write_report(
@@ -126,7 +126,7 @@ def compare(data: Path, test: Path, out: Path, study: Study, device: torch.devic
 def judge(
     medians: dict[str, uncertainty.Estimate], noise: float, pictures: int, repeated: bool
 ) -> list[dict[str, Any]]:
-    """A verdict on each pair of tiles. One seed or one picture shows no spread, so settles nothing."""
+    """A verdict on each pair of tiles. One seed or one picture shows no spread to judge by."""
     verdicts = []
     ranking = sorted(medians, key=lambda name: -medians[name].value)
     for ahead, behind in itertools.combinations(ranking, 2):

@@ -3,9 +3,9 @@
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,9 @@ from torch import Tensor
 from cfa_ext import images
 from cfa_ext.data import ahead, find_images
 from cfa_ext.files import prepare_folder
+from cfa_ext.image_files import SUFFIXES
+
+T = TypeVar("T")
 
 
 def plan(sources: Sequence[Path], out: Path, encoding: str, overwrite: bool) -> dict[Path, Path]:
@@ -23,11 +26,7 @@ def plan(sources: Sequence[Path], out: Path, encoding: str, overwrite: bool) -> 
         for path in (find_images(source) if source.exists() else [source])
     ]
     inputs = list({path.resolve(): path for path in found}.values())
-    if (
-        out.is_dir()
-        or not out.suffix
-        or (len(inputs) > 1 and out.suffix.lower() not in images.SUFFIXES)
-    ):
+    if out.is_dir() or not out.suffix or (len(inputs) > 1 and out.suffix.lower() not in SUFFIXES):
         outputs = {path: out / f"{path.stem}.png" for path in inputs}
     elif len(inputs) == 1:
         images.check_suffix(out, encoding)
@@ -48,55 +47,50 @@ def plan(sources: Sequence[Path], out: Path, encoding: str, overwrite: bool) -> 
 
 def convert(
     outputs: dict[Path, Path],
-    read: Callable[[Path], Tensor],
-    compute: Callable[[Path, Tensor], Tensor],
+    read: Callable[[Path], tuple[Tensor, T]],
+    compute: Callable[[Tensor, T], Tensor],
     write: Callable[[Path, Tensor], None],
     device: torch.device,
-) -> Iterator[tuple[Path, Exception | None]]:
-    """Yields each input with what went wrong, if anything; one failure does not stop the rest."""
-    # A GPU outruns the codecs, so it gets more of them.
-    workers = max(2, min(8, torch.get_num_threads() // (2 if device.type == "cuda" else 4)))
-
-    stream_of = functools.cache(lambda _thread: torch.cuda.Stream(device))
+) -> list[Exception]:
+    """Returns what went wrong with single files; one failure does not stop the rest."""
+    gpu = device.type == "cuda"
+    workers = max(2, min(8, torch.get_num_threads() // (2 if gpu else 4)))  # a GPU outruns codecs
+    stream_of = functools.cache(lambda _thread: torch.cuda.Stream(device) if gpu else None)
+    errors: list[Exception] = []
 
     def own_stream() -> AbstractContextManager[object]:
         """Copies made under this wait for themselves alone, not for the frame being computed."""
-        return (
-            torch.cuda.stream(stream_of(threading.get_ident()))
-            if device.type == "cuda"
-            else nullcontext()
-        )
+        return torch.cuda.stream(stream_of(threading.get_ident())) if gpu else nullcontext()
 
-    def load(source: Path) -> Tensor:
-        with own_stream():
-            return read(source).to(device)
-
-    def computed() -> Iterator[tuple[Path, Tensor | Exception]]:
-        for source, loading in zip(outputs, ahead(load, outputs, workers), strict=True):
-            yield source, attempt(source, loading)
-
-    def attempt(source: Path, loading: Future[Tensor]) -> Tensor | Exception:
+    @contextmanager
+    def noting(source: Path) -> Iterator[None]:
         try:
-            image = loading.result()
-        except (ValueError, OSError) as error:
-            return error
-        try:
-            return compute(source, image)
+            yield
+        except OSError as error:
+            errors.append(error)
         except ValueError as error:
-            return ValueError(f"{source}: {error}")
-        finally:
-            if device.type == "cuda":  # before another stream reads the result or reuses the input
+            errors.append(error if str(source) in str(error) else ValueError(f"{source}: {error}"))
+
+    def load(source: Path) -> tuple[Tensor, T]:
+        image, extra = read(source)
+        with own_stream():
+            return image.to(device), extra
+
+    def computed() -> Iterator[tuple[Path, Tensor]]:
+        for source, loading in zip(outputs, ahead(load, outputs, workers), strict=True):
+            result = None
+            with noting(source):
+                result = compute(*loading.result())
+            if gpu:  # before another stream reads the result or reuses the input's memory
                 torch.cuda.current_stream(device).synchronize()
+            if result is not None:
+                yield source, result
 
-    def store(item: tuple[Path, Tensor | Exception]) -> tuple[Path, Exception | None]:
+    def store(item: tuple[Path, Tensor]) -> None:
         source, result = item
-        if isinstance(result, Exception):
-            return source, result
-        try:
-            with own_stream():
-                write(outputs[source], result.cpu())
-        except (ValueError, OSError) as error:
-            return source, error
-        return source, None
+        with noting(source), own_stream():
+            write(outputs[source], result.cpu())
 
-    return (future.result() for future in ahead(store, computed(), workers))
+    for stored in ahead(store, computed(), workers):
+        stored.result()
+    return errors

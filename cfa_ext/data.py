@@ -13,6 +13,7 @@ from torch import Tensor
 
 from cfa_ext import images, ops
 from cfa_ext.files import StrPath
+from cfa_ext.image_files import SUFFIXES
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -25,16 +26,16 @@ def find_images(source: StrPath) -> list[Path]:
         found = sorted(
             file
             for file in path.rglob("*")
-            if file.suffix.lower() in images.SUFFIXES
+            if file.suffix.lower() in SUFFIXES
             and file.is_file()
             and not any(part.startswith(".") for part in file.relative_to(path).parts)
         )
     elif not path.exists():
         raise FileNotFoundError(f"there is no file or folder {path}")
     else:
-        found = [path] if path.suffix.lower() in images.SUFFIXES else _read_list(path)
+        found = [path] if path.suffix.lower() in SUFFIXES else _read_list(path)
     if not found:
-        raise ValueError(f"{path} holds no pictures ({', '.join(images.SUFFIXES)})")
+        raise ValueError(f"{path} holds no pictures ({', '.join(SUFFIXES)})")
     return found
 
 
@@ -43,7 +44,7 @@ def _read_list(path: Path) -> list[Path]:
         lines = path.read_text("utf-8-sig").splitlines()
     except UnicodeDecodeError:
         raise ValueError(
-            f"{path} is neither a picture ({', '.join(images.SUFFIXES)}) nor a list in UTF-8"
+            f"{path} is neither a picture ({', '.join(SUFFIXES)}) nor a list in UTF-8"
         ) from None
     found = []
     for number, line in enumerate(lines, 1):

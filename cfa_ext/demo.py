@@ -28,9 +28,7 @@ def demo(out: Path, device: torch.device, minutes: float) -> None:
     for name in "learned", "bayer":
         prepare_folder(out / name)
     pictures = ImageSet.read(train, None, patch_size(settings))
-    terminal.say(
-        f"Training on {device}, noise {NOISE}; photographs: {describe_encodings(pictures.encodings)}"
-    )
+    terminal.say(f"Training on {device} at noise {NOISE}: {describe_encodings(pictures.encodings)}")
 
     trainer = Trainer(settings, pictures, device=device)
     learned = terminal.train_visibly(trainer, "learned")

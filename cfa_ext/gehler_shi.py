@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-import cv2
 import numpy as np
 
-from cfa_ext import images
+from cfa_ext import image_files
 from cfa_ext.data import ahead, find_images
 from cfa_ext.files import prepare_folder, write_atomically
 
@@ -37,13 +36,13 @@ def prepare(download: Path, out: Path) -> Iterator[Path]:
 
     def convert(numbered: tuple[int, Path]) -> Path:
         number, path = numbered
-        stored, _ = images.decode(path)
+        stored = image_files.decode(path).values
         if stored.dtype != np.uint16 or stored.shape[2] != 3:
             raise ValueError(f"{path} is not one of the download's 16-bit colour pictures")
         light = np.maximum(stored.astype(np.float32) - BLACK_5D * (number > CANON_1D), 0)
         levels = np.rint(light * (255 / max(light.max(), 1))).astype(np.uint8)
         target = out / split_of(number) / f"{number:04}.png"
-        write_atomically(target, cv2.imencode(".png", levels[..., ::-1])[1].data)
+        write_atomically(target, image_files.encode(levels.transpose(2, 0, 1), ".png"))
         return target
 
     return (future.result() for future in ahead(convert, enumerate(from_1d + from_5d, 1)))

@@ -70,13 +70,14 @@ def layout(device: torch.device, fast: bool) -> str:
 
 @contextmanager
 def matmul_precision(precision: str) -> Iterator[None]:
-    """Sets torch's switch, "ieee" or "tf32", which the CUDA ops follow too."""
-    matmul = torch.backends.cuda.matmul
-    before, matmul.fp32_precision = matmul.fp32_precision, precision
+    """Sets torch's switches to "ieee" or "tf32"; the CUDA ops follow them too."""
+    matmul, conv = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    before = matmul.fp32_precision, conv.fp32_precision
+    matmul.fp32_precision = conv.fp32_precision = precision
     try:
         yield
     finally:
-        matmul.fp32_precision = before
+        matmul.fp32_precision, conv.fp32_precision = before
 
 
 def short_float(device: torch.device) -> torch.dtype | None:

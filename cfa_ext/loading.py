@@ -1,5 +1,6 @@
-"""Opens a model: one of our files, a run folder, or weights in the paper's author's format."""
+"""Opens a model: a shipped one, a file, a run folder, or weights in the paper's own format."""
 
+import functools
 import math
 import zipfile
 from pathlib import Path
@@ -16,6 +17,10 @@ from cfa_ext.pattern import Pattern
 from cfa_ext.sensor import Sensor
 
 MODEL_FILE = "model.safetensors"
+SHIPPED = {
+    path.stem: path for path in sorted((Path(__file__).parent / "models").glob("*.safetensors"))
+}
+DEFAULTS = "bayer-conv", "learned-conv"  # these serve a range of noise
 
 
 @torch.inference_mode(False)
@@ -25,8 +30,14 @@ def load(
     """A camera in eval mode. An `.npz` does not record its tile, so it needs `pattern`."""
     path = Path(model)
     path = path / MODEL_FILE if path.is_dir() else path
+    if isinstance(model, str) and model in SHIPPED:
+        if path.is_file():
+            raise ValueError(
+                f"{model} names a shipped model and also {path}: give ./{model} or {SHIPPED[model]}"
+            )
+        path = SHIPPED[model]
     if not path.is_file():
-        raise FileNotFoundError(f"there is no model at {path}")
+        raise FileNotFoundError(f"there is no model at {path}; shipped ones: {', '.join(SHIPPED)}")
     if lacks_tile(path):
         if pattern is None:
             raise ValueError(f"{path} does not record its tile: give the pattern too")
@@ -38,6 +49,18 @@ def load(
                 f"{path} has the tile {camera.pattern}; give a shift of it to reconstruct()"
             )
     return camera.to(kernels.choose_device(device)).eval()
+
+
+@functools.cache
+def shipped_for(tile: Pattern) -> str:
+    """The shipped model that serves a tile when the user names none."""
+    for name in DEFAULTS:
+        if tile.is_shift_of(load(SHIPPED[name]).pattern):
+            return name
+    raise ValueError(
+        f"no shipped model has the tile {tile}: train one with "
+        f"`cfa train DATA --pattern {tile} --out RUN`, and give --model RUN"
+    )
 
 
 def lacks_tile(model: StrPath) -> bool:

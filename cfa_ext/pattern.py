@@ -1,5 +1,6 @@
 """A pattern: the tile of filters that repeats across the sensor."""
 
+import itertools
 import re
 from dataclasses import dataclass
 
@@ -79,14 +80,22 @@ class Pattern:
 
     def shift_to(self, other: "Pattern") -> tuple[int, int]:
         """The site of this tile at which a mosaic that starts with `other` starts."""
+        shift = self._find(other)
+        if shift is None:
+            raise ValueError(f"the tile {other} is no shift of the model's tile {self}")
+        return shift
+
+    def is_shift_of(self, other: "Pattern") -> bool:
+        return other._find(self) is not None
+
+    def _find(self, other: "Pattern") -> tuple[int, int] | None:
         (height, width), (other_height, other_width) = self.period, other.period
-        for top in range(height):
-            for left in range(width):
-                if all(
-                    self.rows[(top + y) % height][(left + x) % width]
-                    == other.rows[y % other_height][x % other_width]
-                    for y in range(height + other_height)  # enough to tie two periods together
-                    for x in range(width + other_width)
-                ):
-                    return top, left
-        raise ValueError(f"the tile {other} is no shift of the model's tile {self}")
+        for top, left in itertools.product(range(height), range(width)):
+            if all(
+                self.rows[(top + y) % height][(left + x) % width]
+                == other.rows[y % other_height][x % other_width]
+                for y in range(height + other_height)  # enough to tie two periods together
+                for x in range(width + other_width)
+            ):
+                return top, left
+        return None

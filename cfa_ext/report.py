@@ -11,7 +11,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from cfa_ext import images, scores
+from cfa_ext import image_files, images, scores
 from cfa_ext.files import write_atomically
 from cfa_ext.pattern import FILTERS
 
@@ -81,7 +81,7 @@ def _uri(kind: str, content: bytes | memoryview) -> str:
 
 
 def _png(image: Tensor) -> str:
-    return _uri("png", images.encode(image.cpu(), ".png", "srgb"))
+    return _uri("png", image_files.encode(images.to_srgb(image.cpu().numpy()), ".png"))
 
 
 def _svg(figure: Figure) -> str:

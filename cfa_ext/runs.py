@@ -69,7 +69,9 @@ def train(
         scores.Trial(out.resolve().name, camera, noise) for noise in sorted(set(settings.noise))
     ]
     results = scores.evaluate(trials, read_scenes(paths, settings.encoding)) if paths else []
-    about = f"The {settings.decoder} decoder, trained by the {settings.recipe} recipe for {trainer.at.decoder_steps} steps."
+    about = "The {decoder} decoder, after {steps} steps of the {recipe} recipe.".format(
+        **camera.trained
+    )
     if results:
         terminal.say(f"Scores on {len(paths)} {source}:")
         terminal.show_scores(results)

@@ -3,10 +3,12 @@
 import functools
 from importlib.resources import files
 
+import pytest
 import torch
 
 import cfa_ext
 from cfa_ext import kernels
+from cfa_ext.cli import main
 from cfa_ext.decoders import PaperDecoder
 
 # True in the run that test_cuda_on_host.py starts, where CPU tensors go to the CUDA kernels.
@@ -46,3 +48,9 @@ def float64_reconstruction(camera, mosaic, shift=(0, 0)):
     return cfa_ext.reference.reconstruct(
         mosaic.cpu().double(), weights, tile.period, shift, scale, decoder.offset, decoder.normalise
     )
+
+
+def cfa(*arguments):
+    with pytest.raises(SystemExit) as stop:
+        main([str(argument) for argument in arguments])
+    return stop.value.code

@@ -8,15 +8,8 @@ import pytest
 import torch
 
 import cfa_ext
-from cfa_ext.cli import main
 
-from support import decibels
-
-
-def cfa(*arguments):
-    with pytest.raises(SystemExit) as stop:
-        main([str(argument) for argument in arguments])
-    return stop.value.code
+from support import cfa, decibels
 
 
 @pytest.fixture(scope="module")
@@ -105,6 +98,23 @@ def test_capture_then_reconstruct_in_another_phase(run, pictures, tmp_path, devi
             decibels(cfa_ext.read_image(tmp_path / "rgb" / path.name), cfa_ext.read_image(path))
             > 27
         )
+
+
+def test_a_mosaic_file_carries_its_tile(run, pictures, tmp_path, capsys):
+    source = pictures / "coffee.png"
+    for name in "m.png", "m.tif":
+        assert cfa("capture", source, "--pattern", "GRBG", "--out", tmp_path / name) == 0
+        for model in [], ["--model", run]:
+            assert cfa("reconstruct", tmp_path / name, "--out", tmp_path / "x.png", *model) == 0
+            assert decibels(cfa_ext.read_image(tmp_path / "x.png"), cfa_ext.read_image(source)) > 27
+    assert cfa("capture", source, "--pattern", "cfz", "--out", tmp_path / "m.png") == 0
+    for options, message in (
+        ([], "cfa train DATA"),
+        (["--model", run], "no shift"),
+        (["--pattern", "bayer"], "was captured through"),
+    ):
+        assert cfa("reconstruct", tmp_path / "m.png", "--out", tmp_path / "y.png", *options) == 1
+        assert message in capsys.readouterr().err
 
 
 def test_one_bad_file_does_not_stop_a_batch(pictures, tmp_path, capsys):

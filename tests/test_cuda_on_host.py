@@ -96,7 +96,8 @@ def test_the_cuda_kernels_pass_the_op_tests_under_sanitizers(machine, tmp_path):
         **os.environ,
         "PYTHONPATH": str(tmp_path),
         "LD_PRELOAD": " ".join(runtimes),
-        "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:malloc_context_size=0:alloc_dealloc_mismatch=0",
+        "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0"
+        ":malloc_context_size=0:alloc_dealloc_mismatch=0",
         "CUDA_VISIBLE_DEVICES": "",
         "OMP_NUM_THREADS": "1",
     }

@@ -50,6 +50,22 @@ def test_planar_tiff(tmp_path):
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("compression", ["raw", "tiff_lzw", "tiff_adobe_deflate"])
+def test_a_mosaic_in_any_tiff_is_read_as_stored(tmp_path, compression, orientation):
+    values = np.arange(12, dtype=np.uint16).reshape(3, 4) * 5000
+    Image.fromarray(values).save(
+        tmp_path / "a.tif", compression=compression, tiffinfo={0x0112: orientation}
+    )
+    assert (read_image(tmp_path / "a.tif")[0] * 65535).round().tolist() == values.tolist()
+
+
+def test_palette_tiff(tmp_path):
+    picture = Image.fromarray(np.array([[[255, 0, 0], [0, 0, 255]]], np.uint8)).quantize(2)
+    picture.save(tmp_path / "a.tif")
+    assert read_image(tmp_path / "a.tif")[:, 0].tolist() == [[1, 0], [0, 0], [0, 1]]
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
 def test_exif_turns_scenes_and_never_mosaics(tmp_path, orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
