@@ -11,7 +11,7 @@ from cfa_ext import kernels, ops
 @kernels.matmul_precision("ieee")
 def moments(pairs: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     """The means of x x' and y x' over batches of rows (x, y), in float64."""
-    count, total = 0, 0.0
+    count, total = 0, torch.zeros((), dtype=torch.float64)
     for x, y in pairs:
         # Centred in float32, so that what is small beside the mean survives.
         both = torch.cat([x, y], 1)
@@ -20,7 +20,6 @@ def moments(pairs: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
         products = ops.dense(centred, centred[: x.shape[1]]).double()
         total = total + products + len(x) * torch.outer(mean.double(), mean[: x.shape[1]].double())
         count += len(x)
-    assert isinstance(total, Tensor)
     xx, yx = (total / count).split([total.shape[1], len(total) - total.shape[1]])
     return xx, yx
 

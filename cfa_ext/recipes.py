@@ -17,7 +17,8 @@ from cfa_ext.settings import DEFAULT_MINUTES
 from cfa_ext.stepper import Loss, Stage
 from cfa_ext.whitened import WhitenedDecoder
 
-JOINT_SHARE = 0.2  # of the decoder's budget
+# Given longer than this, the logits outrun alpha and the decoder comes to lean on soft mixtures.
+JOINT_STEPS = 375
 
 Optimise = Callable[[], list[torch.optim.Optimizer]]
 
@@ -59,20 +60,20 @@ def fast(job: Job) -> Iterator[Stage]:
     optimise, loss = (_start_paper if settings.decoder == "paper" else _start_conv)(job)
     capturable = job.resident and settings.decoder == "paper"  # Muon reads its rate on the host
     if not settings.tile:
-        with torch.no_grad():  # soft enough for gradients, too hard for the decoder to lean on
+        with torch.no_grad():  # with alpha at 5, a site starts 98% committed
             logits.copy_(logits == logits.amax(0))
-        joint_steps = math.ceil(JOINT_SHARE * steps) if settings.steps else steps
+        joint_steps = math.ceil(min(JOINT_STEPS, steps / 5))
         yield Stage(
             "joint",
-            [*optimise(), _adam((4e-3, [logits]))],
+            [*optimise(), _adam((2e-3, [logits]))],
             loss,
-            lambda _, done: (min(1, 0.02 + 10 * done), 4 * 5**done),
+            lambda _, done: (min(1, 0.02 + 10 * done), 5 * 8**done),
             joint_steps,
-            (JOINT_SHARE + 0.15) * seconds,
+            0.4 * seconds,
             capturable,
         )
         logits.requires_grad_(False)
-        steps -= joint_steps if settings.steps else 0
+        steps -= joint_steps
     yield Stage("fit", optimise(), loss, _rise_hold_fall, steps, seconds, capturable)
     if isinstance(camera.decoder, WhitenedDecoder):
         camera.decoder = camera.decoder.folded()

@@ -65,7 +65,9 @@ def hardest_crops(
         scene = scores.trim(images.read_scene(paths[index], encoding)[0])
         top, left = (scores.BORDER + scores.PATCH * i for i in (row, column))
         patch = ..., slice(top, top + scores.PATCH), slice(left, left + scores.PATCH)
-        cells = [{"name": "scene", "picture": _png(scene[patch]), "psnr": None}]
+        cells: list[dict[str, Any]] = [
+            {"name": "scene", "picture": _png(scene[patch]), "psnr": None}
+        ]
         for trial in trials:
             estimate = scores.simulate(
                 trial.camera, scene, trial.noise, scores.picture_seed(seed, index)

@@ -27,17 +27,14 @@ class Estimate:
         return float(self.by_seed.mean())
 
     def interval(self, pictures: int) -> list[float]:
-        """Student's interval for each source of variation that has two samples, in quadrature."""
-
-        def half_width(deviation: float, count: int) -> float:
-            return stats.t.ppf((1 + CONFIDENCE) / 2, count - 1) * deviation if count > 1 else 0.0
-
+        """Student's interval, with Satterthwaite's degrees of freedom for the two variances."""
         seeds = len(self.by_seed)
-        half = np.hypot(
-            half_width(self.by_seed.std() / np.sqrt(max(seeds - 1, 1)), seeds),
-            half_width(self.by_resample.std() * np.sqrt(pictures / max(pictures - 1, 1)), pictures),
-        )
-        return [self.value - float(half), self.value + float(half)]
+        freedoms = np.maximum([seeds - 1, pictures - 1], 1)
+        variances = np.array([self.by_seed.var(), self.by_resample.var() * pictures]) / freedoms
+        variances += 1e-30  # both are zero for one seed on one picture
+        freedom = variances.sum() ** 2 / (variances**2 / freedoms).sum()
+        half = float(stats.t.ppf((1 + CONFIDENCE) / 2, freedom) * np.sqrt(variances.sum()))
+        return [self.value - half, self.value + half]
 
 
 def estimates(seeds: Sequence[Score]) -> dict[str, Estimate]:

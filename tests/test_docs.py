@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import cfa_ext
+
 from support import cfa, photograph
 
 ROOT = Path(__file__).parent.parent

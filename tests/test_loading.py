@@ -97,3 +97,10 @@ def test_a_truncated_file(tmp_path, keep):
     path.write_bytes(path.read_bytes()[:keep])
     with pytest.raises(ValueError, match="damaged"):
         cfa_ext.load(path)
+
+
+@pytest.mark.parametrize("decoder", ["paper", "conv", "linear"])
+def test_files_of_format_1_still_give_their_result(decoder):
+    expected = safetensors.torch.load_file(STORED / "format1-expected.safetensors")
+    camera = cfa_ext.load(STORED / f"format1-{decoder}.safetensors")
+    assert_close(camera.reconstruct(expected["mosaic"], precision="exact"), expected[decoder])

@@ -47,6 +47,7 @@ def test_the_fast_recipe_beats_linear_and_its_tile_beats_bayer(data, pictures, d
         "fit",
         "final",
     ]
+    assert [h["entropy"] for h in history if h["stage"] == "joint"][-1] < 0.05
     assert history[0]["entropy"] > 1.3 and history[-1]["entropy"] == 0
     assert history[-1]["pattern"] == str(learned.pattern) and learned.trained["steps"] == 250
     # Folding the whitening into the weights changes nothing.

@@ -72,5 +72,5 @@ class PaperDecoder(Decoder):
     def reconstruct(
         self, mosaic: Tensor, framing: Framing, fast: bool, probe: Callable[[], Tensor]
     ) -> Tensor:
-        out = self.fused and self.fused.run(self, mosaic, framing, fast, probe)
+        out = self.fused.run(self, mosaic, framing, fast, probe) if self.fused else None
         return super().reconstruct(mosaic, framing, fast, probe) if out is None else out

@@ -136,8 +136,8 @@ void multiply_block(const Product<T>& p, int64_t m, int64_t rows, int64_t n_begi
   for (int64_t k = 0; k == 0 || k < p.k; k += kBlockDepth) {
     const int64_t depth = lesser(kBlockDepth, p.k - k);
     if (depth)
-      map_lines(p.a.mapping, p.a.data, lines_of(p.a, m, rows, k, depth),
-                scratch.a, by_row ? kBlockDepth : kRowsPitch);
+      map_lines(p.a.mapping, p.a.data, lines_of(p.a, m, rows, k, depth), scratch.a,
+                by_row ? kBlockDepth : kRowsPitch);
     for (int64_t n = n_begin; n < n_end; n += kPanel<T>) {
       const int64_t columns = lesser<int64_t>(kPanel<T>, n_end - n);
       if (depth) pack_panel(p.b, n, columns, k, depth, scratch.b);
@@ -145,8 +145,10 @@ void multiply_block(const Product<T>& p, int64_t m, int64_t rows, int64_t n_begi
       const T* so_far = k ? out : p.bias ? p.bias + n : nullptr;
       const bool last = n + kPanel<T> >= n_end;
       const int64_t next_n = last ? n_begin : n + kPanel<T>, next_k = last ? k + depth : k;
-      const Lines next = lines_of(p.b, next_n, lesser<int64_t>(kPanel<T>, n_end - next_n), next_k, lesser(kBlockDepth, p.k - next_k));
-      const Strip<T> strip{rows, columns, depth, scratch.a, scratch.b, so_far, k ? p.n : 0, out, p.n, p.b.data, next};
+      const Lines next = lines_of(p.b, next_n, lesser<int64_t>(kPanel<T>, n_end - next_n), next_k,
+                                  lesser(kBlockDepth, p.k - next_k));
+      const Strip<T> strip{rows,        columns, depth, scratch.a, scratch.b, so_far,
+                           k ? p.n : 0, out,     p.n,   p.b.data,  next};
       if (by_row)
         multiply_strip<T, kVectors, kBlockDepth, 1>(strip);
       else
