@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pybind11
 import torch
 from setuptools import Extension, setup
 from torch.utils import cpp_extension
@@ -23,6 +24,7 @@ CXX = [
 ]
 # These let loops over square roots and selects vectorise; unlike fast-math they keep NaN and Inf.
 VECTORISE = ["-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast"]
+PYBIND11 = pybind11.get_include()  # the copy inside torch 2.11 refuses the stable ABI
 TARGETS = "7.5;8.0;9.0+PTX"
 OLDEST_NVCC = (12, 1)
 
@@ -57,6 +59,7 @@ def cpu_module(cuda_build: str) -> Extension:
     return cpp_extension.CppExtension(
         "_cfa_ext_cpu",
         files("cpu/*.cpp"),
+        include_dirs=[PYBIND11],
         depends=HEADERS,
         extra_compile_args={"cxx": [*CXX, *VECTORISE, "-Wno-psabi", define]},
     )
@@ -73,7 +76,7 @@ def cuda_module(top: Path) -> Extension:
         "_cfa_ext_cuda",
         files("cuda/*.cpp", "cuda/*.cu"),
         depends=HEADERS,
-        include_dirs=[str(top / "include")],
+        include_dirs=[PYBIND11, str(top / "include")],
         library_dirs=[str(top / "lib64"), str(top / "lib")],
         libraries=["cudart_static", "rt", "dl", "pthread"],
         extra_compile_args={

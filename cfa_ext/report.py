@@ -40,9 +40,7 @@ def write_report(
         results=results,
         crops=crops,
         tiles=tiles,
-        evolution=[h for h in history if h["stage"] != "fit"]
-        if any(h["entropy"] for h in history)
-        else [],
+        evolution=_while_learning(history),
         verdicts=verdicts,
         against_noise=_against_noise(results),
         curves=_curves(history),
@@ -99,6 +97,11 @@ def _colour(response: Sequence[float]) -> str:
     return "#" + "".join(f"{round(50 + 195 * r / max(response)):02x}" for r in response)
 
 
+def _while_learning(history: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The records from when the tile could still change."""
+    return [h for h in history if h["stage"] not in ("fit", "final")]
+
+
 def _curves(history: Sequence[dict[str, Any]]) -> str | None:
     panels = {"entropy": "Entropy (nats)", "validation": "Median PSNR, hard tile (dB)"}
     panels = {key: label for key, label in panels.items() if sum(bool(h[key]) for h in history) > 1}
@@ -108,9 +111,10 @@ def _curves(history: Sequence[dict[str, Any]]) -> str | None:
     for axes, (key, label) in zip(
         figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
     ):
+        shown = _while_learning(history) if key == "entropy" else history
         for index, stage in enumerate(dict.fromkeys(h["stage"] for h in history)):
             points = [
-                (h["step"], h[key]) for h in history if h["stage"] == stage and h[key] is not None
+                (h["step"], h[key]) for h in shown if h["stage"] == stage and h[key] is not None
             ]
             if points:
                 axes.plot(*zip(*points, strict=True), ".-", color=f"C{index}", label=stage)

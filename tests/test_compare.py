@@ -19,7 +19,7 @@ def test_a_study_goes_on_where_it_stopped(pictures, tmp_path, monkeypatch, capsy
     for index in range(6):
         cfa_ext.write_image(
             tmp_path / "test" / f"{index}.png",
-            photograph("astronaut")[:, 200:350, 80 * index : 80 * index + 80],
+            photograph("chelsea")[:, 215:, 70 * index : 70 * index + 80],
         )
     command = [
         "compare",

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 
+import pybind11
 import pytest
 from torch.utils import cpp_extension
 
@@ -60,7 +61,12 @@ def machine(tmp_path_factory):
 
 def test_the_cuda_kernels_pass_the_op_tests_under_sanitizers(machine, tmp_path):
     includes = [
-        f"-isystem{p}" for p in (*cpp_extension.include_paths(), sysconfig.get_path("include"))
+        f"-isystem{p}"
+        for p in (
+            pybind11.get_include(),
+            *cpp_extension.include_paths(),
+            sysconfig.get_path("include"),
+        )
     ]
     jobs = [
         (

@@ -50,7 +50,9 @@ struct Staged {
     with_map(from.mapping.map, [&](auto fixed) {
       CFA_UNROLL for (int i = 0; i < Tile::kStaged; ++i) {
         const int2 at = place(from, i);
-        const T mapped = apply(decltype(fixed)::kMap, value[i], other[i], from.mapping.offset);
+        constexpr Map kMap = decltype(fixed)::kMap;
+        T mapped = apply(kMap, value[i], other[i], from.mapping.offset);
+        if (kMap == Map::kLog) mapped = greater(T(-1e30), mapped);  // log 0 would split into NaN
         ptx::store_shared<T>(tile + at.x * kPitch + at.y, inside >> i & 1 ? mapped : 0);
       }
     });

@@ -296,7 +296,7 @@ constexpr Entry entry() {
 using Smallest = Traits<2, 4, 2>;
 constexpr Entry kEntries[] = {entry<Traits<2, 8, 4>>(), entry<Traits<2, 6, 4>>(),
                               entry<Traits<2, 4, 3>>(), entry<Smallest>(),
-                              entry<Traits<1, 12, 4>>()};
+                              entry<Traits<1, 8, 4>>()};
 
 std::vector<Entry> fitting(const ptx::Card& card) {
   std::vector<Entry> entries;
