@@ -1,6 +1,5 @@
 """A camera: a sensor and the decoder that was trained for it."""
 
-import math
 from typing import Any
 
 import torch
@@ -12,10 +11,8 @@ from cfa_ext.decoders.base import Framing, weights_stamp
 from cfa_ext.decoders.precision import probe_scenes
 from cfa_ext.files import StrPath
 from cfa_ext.pattern import Pattern
+from cfa_ext.ranges import check_range
 from cfa_ext.sensor import Sensor
-
-# Values may stray this far outside [0, 1], by noise or black subtraction, and are clipped.
-LOWEST, HIGHEST = -1.0, 4.0
 
 
 class Camera(nn.Module):
@@ -35,7 +32,8 @@ class Camera(nn.Module):
 
     def forward(self, scene: Tensor, noise: float = 0.0) -> Tensor:
         """The differentiable estimate of `decoder.crop(scene)`; scenes are whole blocks."""
-        return self.decoder(self.sensor(scene, noise))
+        estimate = self.decoder(self.sensor(scene if scene.dim() == 4 else scene[None], noise))
+        return estimate if scene.dim() == 4 else estimate[0]
 
     @property
     def pattern(self) -> Pattern:
@@ -138,7 +136,4 @@ def _check_range(image: Tensor, what: str) -> None:
     if not image.numel() or (image.is_cuda and torch.cuda.is_current_stream_capturing()):
         return
     low, high = torch.stack(torch.aminmax(image)).tolist()
-    if not math.isfinite(low + high):
-        raise ValueError(f"the {what} holds {'NaN' if math.isnan(low) else 'Inf'}")
-    if low < LOWEST or high > HIGHEST:
-        raise ValueError(f"the {what}'s values run from {low:g} to {high:g}; scale them to 0..1")
+    check_range(low, high, what)

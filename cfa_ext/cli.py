@@ -109,8 +109,10 @@ def evaluate(
     paths = find_images(data)
     for level in noise or []:
         check_noise(level, level)
+    if pattern and not any(map(loading.lacks_tile, model)):
+        raise ValueError("--pattern is only for .npz models; any other knows its tile")
     if json:
-        files.prepare_file(json, inputs=[data, *paths, *map(Path, model)])
+        files.prepare_file(json, inputs=[data, *paths, *map(loading.find, model)])
     cameras = {
         name: loading.load(
             name, kernels.choose_device(device), pattern if loading.lacks_tile(name) else None

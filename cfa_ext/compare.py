@@ -16,7 +16,7 @@ from cfa_ext.data import ImageSet, find_images, read_scenes
 from cfa_ext.files import prepare_folder, write_json
 from cfa_ext.loading import MODEL_FILE, load
 from cfa_ext.settings import LEARN, Settings, check_noise
-from cfa_ext.train import Trainer, blank_camera
+from cfa_ext.train import Trainer, blank_camera, patch_size
 
 CROP_NOISE = 0.01  # the report's crops are at the level nearest to this
 
@@ -44,13 +44,16 @@ def compare(data: Path, test: Path, out: Path, study: Study, device: torch.devic
     entrants, noises, base = study.entrants(), sorted(set(study.noises)), study.base
     for noise in noises:
         check_noise(noise, noise)
-    paths = find_images(test)
-    if shared := {p.resolve() for p in paths} & {p.resolve() for p in find_images(data)}:
+    paths, training = find_images(test), find_images(data)
+    if shared := {p.resolve() for p in paths} & {p.resolve() for p in training}:
         raise ValueError(f"{min(shared)} is both a training and a test picture")
     for _ in scores.scorable(read_scenes(paths, base.encoding)):
         pass  # a bad test picture is found before the training, not after it
     prepare_folder(out)
-    pictures = runs.read_pictures(data, base, "Training")
+    heights, widths = zip(
+        *(patch_size(replace(base, pattern=t)) for t in entrants.values()), strict=True
+    )
+    pictures = runs.read_pictures(training, base.encoding, (max(heights), max(widths)), "Training")
     _claim(out, base, pictures)
 
     def folder_of(settings: Settings) -> Path:

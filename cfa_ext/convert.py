@@ -41,6 +41,10 @@ def plan(sources: Sequence[Path], out: Path, encoding: str, overwrite: bool) -> 
             raise ValueError(f"{other} and {source} would both be written to {target}")
         if target.resolve() in originals and not overwrite:
             raise FileExistsError(f"{target} is an input: give another --out, or --overwrite")
+        if target.is_file() and not overwrite and not images.is_signed(target):
+            raise FileExistsError(
+                f"{target} exists and is not ours: give another --out, or --overwrite"
+            )
     prepare_folder(next(iter(outputs.values())).parent)
     return outputs
 

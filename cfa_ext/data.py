@@ -23,13 +23,7 @@ def find_images(source: StrPath) -> list[Path]:
     """The pictures of a folder and its subfolders, of a text list, or the one named."""
     path = Path(source)
     if path.is_dir():
-        found = sorted(
-            file
-            for file in path.rglob("*")
-            if file.suffix.lower() in SUFFIXES
-            and file.is_file()
-            and not any(part.startswith(".") for part in file.relative_to(path).parts)
-        )
+        found = sorted(_walk(path, set()))
     elif not path.exists():
         raise FileNotFoundError(f"there is no file or folder {path}")
     else:
@@ -37,6 +31,18 @@ def find_images(source: StrPath) -> list[Path]:
     if not found:
         raise ValueError(f"{path} holds no pictures ({', '.join(SUFFIXES)})")
     return found
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Follows links to folders, once each, and passes over hidden names."""
+    seen.add(folder.resolve())
+    for entry in sorted(folder.iterdir()):
+        if entry.name.startswith("."):
+            continue
+        if entry.is_dir() and entry.resolve() not in seen:
+            yield from _walk(entry, seen)
+        elif entry.suffix.lower() in SUFFIXES and entry.is_file():
+            yield entry
 
 
 def _read_list(path: Path) -> list[Path]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from cfa_ext import images, kernels, report, scores, terminal
+from cfa_ext import images, kernels, report, runs, scores, terminal
 from cfa_ext.data import ImageSet, describe_encodings, read_scenes
 from cfa_ext.files import prepare_folder, write_json
 from cfa_ext.loading import MODEL_FILE
@@ -26,6 +26,8 @@ def demo(out: Path, device: torch.device, minutes: float) -> None:
     )
     settings = Settings(noise=(NOISE, NOISE), minutes=0.56 * minutes, augment=True)
     for name in "learned", "bayer":
+        if any((out / name / file).exists() for file in (runs.HISTORY_FILE, runs.CHECKPOINT_FILE)):
+            raise FileExistsError(f"{out / name} holds a run of yours: give another --out")
         prepare_folder(out / name)
     pictures = ImageSet.read(train, None, patch_size(settings))
     terminal.say(f"Training on {device} at noise {NOISE}: {describe_encodings(pictures.encodings)}")

@@ -20,7 +20,7 @@ class LinearError:
     """The mean over groups of the log of the least squared error in a patch's central block."""
 
     def __init__(self, scenes: Tensor, block: tuple[int, int], noise: float) -> None:
-        self.noise_variance, self.shape = noise**2 + 1e-7, scenes.shape[1:]
+        self.shape = scenes.shape[1:]
         index = torch.arange(math.prod(self.shape), device=scenes.device).view(self.shape)
         top, left = ((side - inner) // 2 for side, inner in zip(self.shape[1:], block, strict=True))
         self.pixels = index[0]
@@ -34,6 +34,8 @@ class LinearError:
 
         by_contrast = scenes.mean(1).flatten(1).std(1).argsort()
         whole = torch.stack([covariance(members) for members in by_contrast.chunk(GROUPS)])
+        # Without a floor, a flat-coloured chart and no noise would make the covariances singular.
+        self.noise_variance = noise**2 + 1e-7 + 1e-5 * whole.diagonal(dim1=1, dim2=2).mean().item()
         self.variance = whole.diagonal(dim1=1, dim2=2)[:, self.targets].sum(1)
         self.covariance = whole.unflatten(2, (self.shape[0], -1))  # (group, value, channel, pixel)
 

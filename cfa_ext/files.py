@@ -12,6 +12,10 @@ StrPath = str | os.PathLike[str]
 
 def write_atomically(path: StrPath, content: bytes | memoryview) -> None:
     path = Path(path)
+    if path.exists() and not path.is_file():  # a pipe or a terminal cannot be replaced
+        path.write_bytes(content)
+        return
+    path = path.resolve() if path.is_symlink() else path
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with partial.open("wb") as file:
@@ -44,4 +48,5 @@ def prepare_file(path: Path, inputs: Iterable[Path]) -> None:
         raise IsADirectoryError(f"cannot write {path}: it is a folder")
     if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
         raise FileExistsError(f"cannot write {path}: it is an input")
-    prepare_folder(path.parent)
+    if path.is_file() or not path.exists():
+        prepare_folder(path.parent)

@@ -1,6 +1,7 @@
 """`cfa capture` and `cfa reconstruct`: files through a sensor, and back through a decoder."""
 
 import functools
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -78,11 +79,16 @@ def reconstruct(
         if given and recorded and not recorded.is_shift_of(given):
             raise ValueError(f"it was captured through {recorded}, not {given}")
         name = choose(given or recorded)
-        frame = load(name).reconstruct(mosaic, given or recorded, precision)
-        used[f"{given or recorded or load(name).pattern} by {name}"] = None
+        tile = (recorded or given) if loading.lacks_tile(name) else (given or recorded)
+        if tile and recorded and tile.shift_to(recorded) != (0, 0):
+            warnings.warn(
+                f"taking a mosaic as {tile}, though its file says {recorded}", stacklevel=1
+            )
+        frame = load(name).reconstruct(mosaic, tile, precision)
+        used[f"{tile or load(name).pattern} by {name}"] = None
         return frame
 
-    write = functools.partial(images.write_image, encoding=encoding)
+    write = functools.partial(images.write, encoding=encoding)
     errors = convert.convert(outputs, images.read_mosaic, decode, write, device)
     terminal.say(
         f"Reconstructed {len(outputs) - len(errors)} of {len(outputs)} to {out}"

@@ -1,8 +1,6 @@
 """Image files to stored values and back, through OpenCV and tifffile."""
 
 import io
-import struct
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,7 +32,7 @@ def decode(path: Path) -> Stored:
         stored = _from_tiff(content) if path.suffix.lower() in TIFF else _from_opencv(content)
     except cv2.error:
         raise ValueError(f"cannot read {path}: it is empty, or over 2^30 pixels") from None
-    except (ValueError, IndexError, SyntaxError, zlib.error, struct.error) as error:
+    except Exception as error:  # each codec has errors of its own
         raise ValueError(f"cannot read {path}: {error}") from None
     values = np.atleast_3d(stored.values)
     if values.dtype.kind != "f" and values.dtype not in (np.uint8, np.uint16):

@@ -11,8 +11,10 @@ from cfa_ext import image_files
 from cfa_ext.files import StrPath, write_atomically
 from cfa_ext.image_files import LOSSY, SUFFIXES, TIFF
 from cfa_ext.pattern import Pattern
+from cfa_ext.ranges import check_range
 
-TILE_NOTE = "cfa_ext tile "  # starts the description of a mosaic whose tile is recorded
+SIGNATURE = "cfa_ext"  # starts the description of each file that a command writes
+TILE_NOTE = f"{SIGNATURE} tile "
 
 
 def read_image(path: StrPath, encoding: str | None = None) -> Tensor:
@@ -54,6 +56,10 @@ def write_image(
     PNG and float32 in a TIFF. Integers are clipped to [0, 1] and rounded. A mosaic's `pattern` is
     recorded for `cfa reconstruct`.
     """
+    write(path, image, encoding, "" if pattern is None else f"{TILE_NOTE}{Pattern.parse(pattern)}")
+
+
+def write(path: StrPath, image: Tensor, encoding: str | None, description: str = SIGNATURE) -> None:
     image = image.detach().cpu()
     image = image[0] if image.dim() == 4 and len(image) == 1 else image
     if image.dim() != 3 or len(image) not in (1, 3) or not image.numel():
@@ -61,8 +67,7 @@ def write_image(
     if not image.is_floating_point():
         raise ValueError(f"an image holds floats from 0 to 1, not {image.dtype}")
     planes = image.float().numpy()  # NumPy, because torch's threads may be busy with the next frame
-    if not np.isfinite(planes.min() + planes.max()):
-        raise ValueError(f"cannot write {path}: the image holds NaN or Inf")
+    check_range(float(planes.min()), float(planes.max()), "image")
     encoding = _resolve(encoding, len(planes) == 3)
     suffix = check_suffix(path, encoding)
     levels = (
@@ -72,8 +77,13 @@ def write_image(
         if suffix in TIFF
         else sixteen_bits(planes)
     )
-    note = "" if pattern is None else f"{TILE_NOTE}{Pattern.parse(pattern)}"
-    write_atomically(path, image_files.encode(levels, suffix, note))
+    write_atomically(path, image_files.encode(levels, suffix, description))
+
+
+def is_signed(path: Path) -> bool:
+    """Whether a command wrote it, so that another may replace it."""
+    with path.open("rb") as file:
+        return SIGNATURE.encode() in file.read(1024)
 
 
 def check_suffix(path: StrPath, encoding: str) -> str:

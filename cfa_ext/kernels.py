@@ -81,7 +81,7 @@ def matmul_precision(precision: str) -> Iterator[None]:
 
 
 def short_float(device: torch.device) -> torch.dtype | None:
-    """The 16-bit float that torch's convolutions run faster in on the device, if any."""
+    """The 16-bit float that torch's convolutions train faster in on the device, if any."""
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else None
     return torch.bfloat16 if cpu.has_bfloat16 else None

@@ -28,16 +28,7 @@ def load(
     model: StrPath, device: str | torch.device = "cpu", pattern: str | Pattern | None = None
 ) -> Camera:
     """A camera in eval mode. An `.npz` does not record its tile, so it needs `pattern`."""
-    path = Path(model)
-    path = path / MODEL_FILE if path.is_dir() else path
-    if isinstance(model, str) and model in SHIPPED:
-        if path.is_file():
-            raise ValueError(
-                f"{model} names a shipped model and also {path}: give ./{model} or {SHIPPED[model]}"
-            )
-        path = SHIPPED[model]
-    if not path.is_file():
-        raise FileNotFoundError(f"there is no model at {path}; shipped ones: {', '.join(SHIPPED)}")
+    path = find(model)
     if lacks_tile(path):
         if pattern is None:
             raise ValueError(f"{path} does not record its tile: give the pattern too")
@@ -49,6 +40,21 @@ def load(
                 f"{path} has the tile {camera.pattern}; give a shift of it to reconstruct()"
             )
     return camera.to(kernels.choose_device(device)).eval()
+
+
+def find(model: StrPath) -> Path:
+    """The file behind a shipped name, a run folder or a path."""
+    path = Path(model)
+    path = path / MODEL_FILE if path.is_dir() else path
+    if isinstance(model, str) and model in SHIPPED:
+        if path.is_file():
+            raise ValueError(
+                f"{model} names a shipped model and also {path}: give ./{model} or {SHIPPED[model]}"
+            )
+        path = SHIPPED[model]
+    if not path.is_file():
+        raise FileNotFoundError(f"there is no model at {path}; shipped ones: {', '.join(SHIPPED)}")
+    return path
 
 
 @functools.cache

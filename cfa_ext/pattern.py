@@ -45,6 +45,7 @@ class Pattern:
             tile = name = NAMES[name]
         if re.fullmatch("[0-3]{64}", name):
             tile = "/".join(re.findall(".{8}", name.translate(str.maketrans("0123", "RGBW"))))
+        tile = tile if "/" in tile else "/".join(filter(str.strip, tile.splitlines()))
         words = tile.upper().split()
         # Without slashes, spaces part rows ("GB RG") unless they part single letters ("R G B").
         spaced_rows = "/" not in tile and any(len(word) > 1 for word in words)

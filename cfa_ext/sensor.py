@@ -45,6 +45,9 @@ class Sensor(nn.Module):
         if not 0 <= noise < math.inf:
             raise ValueError(f"noise must be zero or more, not {noise}")
 
+        if scene.dim() == 3:
+            return self(scene[None], noise, generator)[0]
+
         def read(light: Tensor) -> Tensor:
             if noise:
                 draws = torch.randn(light.shape, generator=generator, device=light.device)

@@ -21,6 +21,7 @@ from cfa_ext.sensor import Sensor
 from cfa_ext.settings import Settings
 from cfa_ext.stepper import Stage, Stepper
 
+LEARNED_SIZE = 8, 8
 SLICE_SECONDS = 0.25  # the device runs this long between looks at the clock and the loss
 CHECKPOINT_SECONDS = 20
 RECORDS = 6  # per stage
@@ -31,7 +32,7 @@ Watch = Callable[[str, float, list[dict[str, Any]]], None]
 
 def blank_camera(settings: Settings) -> Camera:
     """The sensor to train, with a stand-in decoder of the right geometry."""
-    sensor = Sensor(settings.tile)
+    sensor = Sensor(settings.tile, LEARNED_SIZE)
     if torch.linalg.matrix_rank(sensor.filters) < 3:
         raise ValueError(
             f"the tile {settings.pattern} cannot recover three colours: "
@@ -41,7 +42,8 @@ def blank_camera(settings: Settings) -> Camera:
 
 
 def patch_size(settings: Settings) -> tuple[int, int]:
-    height, width = blank_camera(settings).decoder.block
+    period = settings.tile.period if settings.tile else LEARNED_SIZE
+    height, width = DECODERS[settings.decoder].block_for(period)
     blocks = DECODERS[settings.decoder].training_blocks
     return blocks * height, blocks * width
 
@@ -55,7 +57,7 @@ class Position:
     stage_start: float = 0.0
     step: int = 0
     decoder_steps: int = 0  # those of `step` that trained the decoder
-    seconds: float = 0.0
+    seconds: float = 0.0  # at the last checkpoint
     history: list[dict[str, Any]] = field(default_factory=list)
 
 
@@ -79,6 +81,9 @@ class Trainer:
         self.pictures, self.validation = pictures.to(self.device), validation or pictures
         self.identity = json.loads(json.dumps({**asdict(settings), "data": pictures.fingerprint()}))
         self.at, self.stop = Position(), False
+        least = patch_size(settings)
+        if (pictures.table[:, 1:] < torch.tensor(least)).any():
+            raise ValueError(f"a training picture is smaller than a {least[0]}x{least[1]} patch")
 
     def run(self, watch: Watch = lambda *_: None) -> Camera:
         """`watch` is told the stage's name, its progress and the history several times a second."""
@@ -108,7 +113,7 @@ class Trainer:
     def _run_stage(self, stage: Stage, watch: Watch) -> None:
         at, stepper = self.at, Stepper(stage, self.at.step, self.device)
         allowed = max(stage.deadline - at.stage_start, 1e-3)
-        count, pace, saved_at = 1, 0.0, self._seconds()
+        count, pace = 1, 0.0
 
         def progress(ahead: int = 0) -> float:
             by_time = (self._seconds() + ahead * pace - at.stage_start) / allowed
@@ -134,9 +139,8 @@ class Trainer:
                 recorded = int(progress() * RECORDS)
                 self._record(stage.name, loss, stage.has_decoder)
             watch(stage.name, progress(), at.history)
-            if self.stop or self._seconds() > saved_at + CHECKPOINT_SECONDS:
+            if self.stop or self._seconds() > at.seconds + CHECKPOINT_SECONDS:
                 self._save(stage)
-                saved_at = self._seconds()
             if self.stop:
                 raise KeyboardInterrupt
         watch(stage.name, 1.0, at.history)

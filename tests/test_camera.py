@@ -35,6 +35,7 @@ def test_a_sensor_learns_before_any_loss():
         optimiser.step()
     assert str(sensor.pattern) == "BBB/BBB"
     assert_close(sensor.eval()(scene), scene[:, 2:] / 3)
+    assert_close(sensor(scene[0]), scene[0, 2:] / 3)
 
 
 @pytest.mark.parametrize("precision", ["fast", "exact"])

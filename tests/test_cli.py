@@ -19,8 +19,6 @@ def run(pictures, tmp_path_factory):
         cfa(
             "train",
             pictures,
-            "--val",
-            pictures,
             "--out",
             folder,
             "--pattern",
@@ -139,6 +137,10 @@ BAD = {
     "eval in --model missing": "no model at missing",
     "eval in --model in/coffee.png": "not a cfa_ext model",
     "eval in --model run --json in/coffee.png": "is an input",
+    "eval in --model run --json run/model.safetensors": "is an input",
+    "eval in --model run --pattern cfz": "only for .npz",
+    "train in --out run --resume --pattern cfz": "finished run with other pattern",
+    "capture coffee.tif --pattern bayer --out in": "not ours",
     "capture in --pattern bayer --out in": "is an input",
     "capture in --pattern bayer --out one.png": "must be a folder",
     "capture in/coffee.png --pattern bayer --out one.jpg": "JPEG",
@@ -165,6 +167,17 @@ def test_bad_input_gets_one_line_and_loses_nothing(
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("error: ") and message in line
     assert contents() == before
+
+
+def test_validation_pictures_inside_the_data_are_held_out(pictures, tmp_path, capsys):
+    data = tmp_path / "data"
+    shutil.copytree(pictures, data / "val")
+    (data / "linked").symlink_to(pictures)
+    (data / "loop").symlink_to(data)
+    command = "train", data, "--val", data / "val", "--out", tmp_path / "run", "--pattern", "cfz"
+    assert cfa(*command, "--decoder", "linear") == 0
+    assert "Training pictures: 3 read" in capsys.readouterr().out
+    assert cfa(*command, "--decoder", "linear", "--resume") == 0
 
 
 def test_info(capsys):

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from cfa_ext import Camera, Sensor, kernels, load, scores
+from cfa_ext import Camera, Sensor, load, scores
 from cfa_ext.data import ImageSet, find_images, read_scenes
 from cfa_ext.decoders import ConvDecoder
 from cfa_ext.settings import Settings
@@ -56,4 +56,4 @@ def test_fast_keeps_the_precision_rule_or_runs_exact(device, recwarn):
             decibels(camera.reconstruct(mosaic), camera.reconstruct(mosaic, precision="exact"))
             >= 70
         )
-    assert len(recwarn) == (kernels.short_float(device) is not None)
+    assert len(recwarn) == (device.type == "cuda")

@@ -43,6 +43,11 @@ def test_overshoot_is_clipped(tmp_path):
     assert np.asarray(Image.open(tmp_path / "a.png"))[0, :, 0].tolist() == [255, 0]
 
 
+def test_values_on_another_scale_are_not_written(tmp_path):
+    with pytest.raises(ValueError, match="255"):
+        write_image(tmp_path / "a.png", torch.full((3, 2, 2), 255.0))
+
+
 def test_planar_tiff(tmp_path):
     planes = np.arange(60, dtype=np.uint16).reshape(3, 4, 5) * 1000
     tifffile.imwrite(tmp_path / "a.tif", planes, photometric="rgb", planarconfig="separate")

@@ -18,7 +18,18 @@ tiles = (
 
 
 @pytest.mark.parametrize(
-    "typed", ["bayer", "GBRG", "gb/rg", " G B / R G ", "GB RG", "GB\nRG", "GB/RG/", "Bayer"]
+    "typed",
+    [
+        "bayer",
+        "GBRG",
+        "gb/rg",
+        " G B / R G ",
+        "GB RG",
+        "G B\r\nR G\r\n",
+        "GB\nRG",
+        "GB/RG/",
+        "Bayer",
+    ],
 )
 def test_spellings_of_one_tile(typed):
     assert str(Pattern.parse(typed)) == "GB/RG"

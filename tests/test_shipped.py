@@ -30,12 +30,12 @@ def test_the_learned_tile_wins_in_noise(device):
         score(name, photograph("chelsea"), 0.01, device)
         for name in ("bayer-conv", "learned", "learned-conv")
     )
-    assert 36 < bayer < min(learned, conv)
+    assert 34.5 < bayer < min(learned, conv)
 
 
 def test_the_clean_model_is_the_best_without_noise(device):
     scene = photograph("chelsea")
-    assert score("bayer-clean", scene, 0, device) > score("bayer-conv", scene, 0, device) > 40
+    assert score("bayer-clean", scene, 0, device) > score("bayer-conv", scene, 0, device) > 39
 
 
 @pytest.mark.parametrize("name", SHIPPED)

@@ -1,11 +1,14 @@
 import math
+import shutil
+from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from cfa_ext import Sensor, ops, recipes, reference, scores, store
+from cfa_ext import Sensor, ops, recipes, reference, scores, store, write_image
 from cfa_ext.data import ImageSet, find_images, read_scenes
 from cfa_ext.design import LinearError
 from cfa_ext.job import Job
@@ -161,6 +164,25 @@ def test_other_tiles_train(data, pictures, pattern):
     assert median(Trainer(Settings(pattern, steps=5), data).run(), pictures) > 27
 
 
+def test_a_tile_is_learned_on_a_flat_chart_without_noise(tmp_path):
+    chart = torch.zeros(3, 96, 96)
+    chart[:, ::8], chart[0, 20:60, 30:70], chart[:, 70:, :40] = 1, 1, 1
+    write_image(tmp_path / "chart.png", chart)
+    data = ImageSet.read([tmp_path / "chart.png"], None, (24, 24))
+    camera = Trainer(Settings(decoder="linear", noise=(0, 0)), data).run()
+    assert (camera.reconstruct(camera.capture(chart)) - chart).abs().mean() < 0.03
+
+
 def test_two_filters_cannot_give_three_colours(data):
     with pytest.raises(ValueError, match="cannot recover three colours"):
         Trainer(Settings("RW/WW"), data).run()
+
+
+def test_a_checkpoint_of_format_1_still_resumes(tmp_path):
+    pixels = (torch.arange(32 * 32 * 3) ** 2 % 65521).to(torch.uint16)
+    data = ImageSet(pixels, torch.tensor([[0, 32, 32]]), [], Counter())
+    shutil.copy(Path(__file__).parent / "stored/format1-checkpoint.safetensors", tmp_path / "saved")
+    trainer = Trainer(Settings(decoder="linear", steps=1), data, checkpoint=tmp_path / "saved")
+    first = []
+    trainer.run(lambda *_: first.append(trainer.at.step))
+    assert first[0] == 21 and trainer.at.history[-1]["stage"] == "final"

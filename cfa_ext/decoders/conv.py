@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from cfa_ext import kernels
 from cfa_ext.decoders.base import Decoder, Framing, weights_stamp
 from cfa_ext.decoders.linear import LinearDecoder
 from cfa_ext.decoders.precision import close_enough
@@ -89,7 +88,8 @@ class ConvDecoder(Decoder):
         def run(frames: Tensor, framing: Framing, dtype: torch.dtype | None) -> Tensor:
             return self.in_pieces(lambda s: self(s, dtype), frames, framing)
 
-        short = kernels.short_float(mosaic.device) if fast else None
+        # The CPU has only bfloat16, which ends about 64 dB from float32: short of the rule.
+        short = torch.float16 if fast and mosaic.is_cuda else None
         if short and self._verdict[0] != (stamp := weights_stamp(self)):
             frames, aligned = probe(), replace(framing, shift=(0, 0))
             self._verdict = (
