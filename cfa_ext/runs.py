@@ -1,9 +1,7 @@
 """`cfa train`: a run folder, from the user's pictures to the model, its history and its report."""
 
 import functools
-import json
 import warnings
-from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -29,11 +27,11 @@ def read_pictures(
     return pictures
 
 
-def train_in(folder: Path, trainer: Trainer, label: str = "") -> Camera:
+def train_in(folder: Path, trainer: Trainer) -> Camera:
     """Train, going on from the folder's checkpoint if it has one, and store the result there."""
     prepare_folder(folder)
     trainer.checkpoint = folder / CHECKPOINT_FILE
-    camera = terminal.train_visibly(trainer, label)
+    camera = terminal.train_visibly(trainer)
     write_json(folder / HISTORY_FILE, trainer.at.history)
     camera.save(folder / MODEL_FILE)
     trainer.checkpoint.unlink(missing_ok=True)
@@ -56,7 +54,7 @@ def train(
         raise ValueError("give --resume or --overwrite, not both")
     if resume and model.exists() and not checkpoint.exists():
         trained = store.read(model, "model")[0]["trained"]
-        for name, value in json.loads(json.dumps(asdict(settings))).items():
+        for name, value in settings.stored().items():
             if trained.get(name) != value and (name != "steps" or value):
                 raise ValueError(f"{out} is a finished run with other {name} ({trained.get(name)})")
         return terminal.say(f"{out} is finished; there is nothing to resume")

@@ -1,7 +1,8 @@
 """What a user chooses about a training run."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from cfa_ext.pattern import Pattern
 
@@ -56,6 +57,10 @@ class Settings:
             raise ValueError("the seed must be from 0 to 2^32 - 1")
         if self.recipe == "paper" and self.decoder != "paper":
             raise ValueError("the paper's recipe trains only the paper's decoder")
+
+    def stored(self) -> dict[str, Any]:
+        """As a model or checkpoint holds them, so that the two compare equal."""
+        return {**asdict(self), "noise": list(self.noise)}
 
     @property
     def tile(self) -> Pattern | None:

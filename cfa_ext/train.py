@@ -1,6 +1,5 @@
 """Runs a recipe's stages: the clock, validation, the history and checkpoints."""
 
-import json
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -79,7 +78,7 @@ class Trainer:
         self.settings, self.checkpoint = settings, checkpoint
         self.device = device or torch.device("cpu")
         self.pictures, self.validation = pictures.to(self.device), validation or pictures
-        self.identity = json.loads(json.dumps({**asdict(settings), "data": pictures.fingerprint()}))
+        self.identity = {**settings.stored(), "data": pictures.fingerprint()}
         self.at, self.stop = Position(), False
         least = patch_size(settings)
         if (pictures.table[:, 1:] < torch.tensor(least)).any():
@@ -103,7 +102,7 @@ class Trainer:
                 self._run_stage(stage, watch)
             camera.sensor.logits.requires_grad_(False)
             self._record("final", None, validated=True)
-        trained = {**asdict(self.settings), "noise": list(self.settings.noise)}
+        trained = self.settings.stored()
         trained |= {"steps": self.at.decoder_steps, "seconds": round(self._seconds(), 1)}
         return Camera(Sensor(camera.pattern), camera.decoder, trained).to(self.device).eval()
 

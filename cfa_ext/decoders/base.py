@@ -25,6 +25,8 @@ def from_blocks(blocks: Tensor, block: tuple[int, int]) -> Tensor:
 
 def windows(blocks: Tensor, side: int) -> Tensor:
     """Each side x side group of neighbouring blocks, joined in reading order."""
+    if side == 1:
+        return blocks
     batch, rows, columns, _ = blocks.shape
     if rows == columns == side:  # a training patch: no copy
         return blocks.reshape(batch, 1, 1, -1)

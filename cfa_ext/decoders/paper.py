@@ -64,9 +64,7 @@ class PaperDecoder(Decoder):
         """The second path: convolutions that weigh the proposals."""
         x = blocks
         for layer, side in (self.conv1, 1), (self.conv2, 2), (self.conv3, 2), (self.gates, 1):
-            x = ops.dense(
-                windows(x, side) if side > 1 else x, layer.weight, layer.bias, activation="relu"
-            )
+            x = ops.dense(windows(x, side), layer.weight, layer.bias, activation="relu")
         return x
 
     def reconstruct(
