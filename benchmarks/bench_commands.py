@@ -9,7 +9,7 @@ from pathlib import Path
 
 import cfa_ext
 from cfa_ext import images, scores
-from cfa_ext.data import read_scenes
+from cfa_ext.scenes import read_scenes
 
 from harness import Bench
 

@@ -105,7 +105,7 @@ def variants(b: Bench) -> None:
     if b.device.type == "cuda":
         small, want = b.mosaic(camera, 1, 499, 501), camera.reconstruct(mosaic)
         for index, candidate in enumerate(kernels.cuda.candidates()):
-            camera.decoder.fused.candidate = index
+            camera.decoder.candidate = index
             assert decibels(camera.reconstruct(mosaic), want) > 100
             b.report(
                 f"candidate {index}",

@@ -36,7 +36,7 @@ def steps(b: Bench) -> None:
         stage.capturable = graphed
         if compiled:
             stage.loss = b.compile(stage.loss)
-        return functools.partial(Stepper(stage, 0, b.device).run, [(0.1, 2.0)] * count)
+        return functools.partial(Stepper(stage, 0, b.device, job.ranks).run, [(0.1, 2.0)] * count)
 
     for settings in Settings(recipe="paper"), Settings("chakrabarti"):
         torch.compiler.reset()

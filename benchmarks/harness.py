@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 import cfa_ext
-from cfa_ext.data import ImageSet, find_images
+from cfa_ext.data import ImageSet
 from cfa_ext.settings import Settings
+from cfa_ext.sources import find_images
 from cfa_ext.train import Trainer
 
 

@@ -17,7 +17,8 @@ from torch import Tensor
 
 import cfa_ext
 from cfa_ext import scores
-from cfa_ext.data import find_images, read_scenes
+from cfa_ext.scenes import read_scenes
+from cfa_ext.sources import find_images
 
 
 def through_numpy(method, mosaic: Tensor) -> Tensor:

@@ -6,19 +6,40 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from cfa_ext import ops, reference
     from cfa_ext.camera import Camera
+    from cfa_ext.curves import read_optics
     from cfa_ext.images import read_image, write_image
+    from cfa_ext.limits import Limits
     from cfa_ext.loading import load
+    from cfa_ext.optics import Optics
     from cfa_ext.pattern import Pattern
+    from cfa_ext.raw import read_raw
     from cfa_ext.sensor import Sensor
 
-__all__ = ["Camera", "Pattern", "Sensor", "load", "ops", "read_image", "reference", "write_image"]
+__all__ = [
+    "Camera",
+    "Limits",
+    "Optics",
+    "Pattern",
+    "Sensor",
+    "load",
+    "ops",
+    "read_image",
+    "read_optics",
+    "read_raw",
+    "reference",
+    "write_image",
+]
 
 _HOMES = {
     "Camera": "camera",
+    "Limits": "limits",
+    "Optics": "optics",
     "Pattern": "pattern",
     "Sensor": "sensor",
     "load": "loading",
     "read_image": "images",
+    "read_optics": "curves",
+    "read_raw": "raw",
     "write_image": "images",
 }
 

@@ -2,12 +2,17 @@
 
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from typer import Argument, Option
+from typer import Argument, Context, Option
+
+if TYPE_CHECKING:
+    from cfa_ext.settings import Settings
 
 app = typer.Typer(
     help="Learn a colour filter array with its decoder, compare tiles, and reconstruct frames.",
@@ -34,6 +39,23 @@ Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Seeds every random choi
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what would otherwise be refused.")]
 Augment = Annotated[bool, Option("--augment", help="Vary exposure, white balance and saturation.")]
 Out = Annotated[Path, Option(help="A picture's name for one input; otherwise a folder.")]
+Size = Annotated[str, Option(help="Of a learned tile: ROWSxCOLUMNS.")]
+Pins = Annotated[
+    list[str] | None, Option(help="Repeatable: a site 0,3=R, or rows G./.G that repeat.")
+]
+Counts = Annotated[list[str] | None, Option(help="Repeatable: a filter's sites, as W=8:24.")]
+Binnable = Annotated[bool, Option("--binnable", help="Give each 2x2 block one filter.")]
+Filters = Annotated[
+    str | None, Option(help="A CSV file of transmittances, or built-in letters. Default: RGBW.")
+]
+Target = Annotated[Path | None, Option(help="A CSV file of curves to project the scenes on.")]
+Bands = Annotated[str | None, Option(help="The wavelengths of spectral scenes: FIRST:LAST in nm.")]
+Exposure = Annotated[float, Option(help="Above 1, unfiltered pixels clip first.")]
+FullWell = Annotated[float | None, Option(help="Electrons at full scale; adds shot noise.")]
+Batch = Annotated[int | None, Option(help="Patches a step, over all ranks. Default: the recipe's.")]
+Memory = Annotated[
+    float | None, Option(help="GiB of pictures to hold; more stream. Default: a third of memory.")
+]
 
 
 @app.command()
@@ -50,6 +72,7 @@ def demo(
 
 @app.command()
 def train(
+    context: Context,
     data: Data,
     out: Annotated[Path, Option(help="The run folder.")],
     val: Annotated[Path | None, Option(help="Held-out pictures to validate on.")] = None,
@@ -63,27 +86,27 @@ def train(
     seed: Seed = 0,
     resume: Annotated[bool, Option("--resume", help="Go on from the run's checkpoint.")] = False,
     overwrite: Overwrite = False,
+    size: Size = "8x8",
+    pin: Pins = None,
+    count: Counts = None,
+    binnable: Binnable = False,
+    filters: Filters = None,
+    target: Target = None,
+    bands: Bands = None,
+    exposure: Exposure = 1.0,
+    full_well: FullWell = None,
+    batch: Batch = None,
+    memory: Memory = None,
     encoding: ReadAs = None,
     device: Device = None,
 ) -> None:
     """Train a decoder, and by default learn its tile too."""
-    from cfa_ext.settings import Settings, parse_noise
+    from cfa_ext import runs
+    from cfa_ext.settings import parse_noise
 
-    settings = Settings(
-        pattern,
-        decoder.value,
-        recipe.value,
-        parse_noise(noise),
-        minutes,
-        steps,
-        seed,
-        encoding and encoding.value,
-        augment,
-    )
-
-    from cfa_ext import kernels, runs
-
-    runs.train(data, val, out, settings, kernels.choose_device(device), resume, overwrite)
+    settings = _settings(context, pattern=pattern, noise=parse_noise(noise), minutes=minutes)
+    with _resources(device, memory) as (where, gibibytes, ranks):
+        runs.train(data, val, out, settings, where, resume, overwrite, gibibytes, ranks)
 
 
 @app.command("eval")
@@ -103,22 +126,28 @@ def evaluate(
 ) -> None:
     """Score models on the same simulated captures."""
     from cfa_ext import files, kernels, loading, scores, terminal
-    from cfa_ext.data import find_images, read_scenes
+    from cfa_ext.scenes import read_scenes
     from cfa_ext.settings import check_noise
+    from cfa_ext.sources import find_images
 
-    paths = find_images(data)
     for level in noise or []:
         check_noise(level, level)
     if pattern and not any(map(loading.lacks_tile, model)):
         raise ValueError("--pattern is only for .npz models; any other knows its tile")
-    if json:
-        files.prepare_file(json, inputs=[data, *paths, *map(loading.find, model)])
     cameras = {
         name: loading.load(
             name, kernels.choose_device(device), pattern if loading.lacks_tile(name) else None
         )
         for name in model
     }
+    channels = max(camera.sensor.optics.channels for camera in cameras.values())
+    paths = find_images(data, cubes=channels > 3)
+    if json:
+        files.prepare_file(json, inputs=[data, *paths, *map(loading.find, model)])
+    if len({(c.sensor.optics.channels, c.sensor.optics.target) for c in cameras.values()}) > 1:
+        raise ValueError(
+            "the models have different scenes or targets, so their scores do not compare"
+        )
     encodings = (
         {encoding.value} if encoding else {c.trained.get("encoding") for c in cameras.values()}
     )
@@ -129,7 +158,7 @@ def evaluate(
         for name, camera in cameras.items()
         for level in noise or sorted(set(camera.trained.get("noise", [0.01])))
     ]
-    results = scores.evaluate(trials, read_scenes(paths, encodings.pop()), seed)
+    results = scores.evaluate(trials, read_scenes(paths, encodings.pop(), channels), seed)
     terminal.say(f"{len(paths)} pictures, encoding {results[0]['encoding']}")
     terminal.show_scores(results)
     if json:
@@ -138,6 +167,7 @@ def evaluate(
 
 @app.command()
 def compare(
+    context: Context,
     data: Data,
     test: Annotated[Path, Option(help="The pictures to score on.")],
     out: Annotated[Path, Option(help="The study's folder; run again to go on or to add to it.")],
@@ -150,26 +180,27 @@ def compare(
     recipe: Recipe = Recipe.fast,
     augment: Augment = False,
     seed: Seed = 0,
+    size: Size = "8x8",
+    pin: Pins = None,
+    count: Counts = None,
+    binnable: Binnable = False,
+    filters: Filters = None,
+    target: Target = None,
+    bands: Bands = None,
+    exposure: Exposure = 1.0,
+    full_well: FullWell = None,
+    batch: Batch = None,
+    memory: Memory = None,
     encoding: ReadAs = None,
     device: Device = None,
 ) -> None:
     """Train equally for several tiles, and say which wins."""
-    from cfa_ext import compare, kernels
-    from cfa_ext.settings import Settings
+    from cfa_ext import compare
 
-    base = Settings(
-        "learn",
-        decoder.value,
-        recipe.value,
-        (learn_noise, learn_noise),
-        None,
-        steps,
-        seed,
-        encoding and encoding.value,
-        augment,
-    )
+    base = _settings(context, noise=(learn_noise, learn_noise))
     study = compare.Study(base, pattern, noise or [0.01], seeds)
-    compare.compare(data, test, out, study, kernels.choose_device(device))
+    with _resources(device, memory) as resources:
+        compare.compare(data, test, out, study, *resources)
 
 
 @app.command()
@@ -189,25 +220,43 @@ def gehler_shi(
 @app.command()
 def capture(
     image: Annotated[list[Path], Argument(help="Pictures, or folders or lists of them.")],
-    pattern: Annotated[str, Option(help=TILE_HELP)],
     out: Out,
-    noise: Annotated[float, Option(help="The deviation of the Gaussian noise.")] = 0.0,
+    pattern: Annotated[str | None, Option(help=TILE_HELP)] = None,
+    model: Annotated[str | None, Option(help="In place of --pattern: this model's sensor.")] = None,
+    noise: Annotated[
+        float | None, Option(help="The read noise's deviation. Default: 0, or the model's least.")
+    ] = None,
+    filters: Filters = None,
+    bands: Bands = None,
+    exposure: Exposure = 1.0,
+    full_well: FullWell = None,
     seed: Seed = 0,
     overwrite: Overwrite = False,
     encoding: ReadAs = None,
     device: Device = None,
 ) -> None:
-    """Simulate the mosaics that a sensor with this tile would record."""
-    from cfa_ext import frames, kernels
+    """Simulate the mosaics that a sensor would record."""
+    from cfa_ext import frames, kernels, loading
+    from cfa_ext.curves import read_optics
+    from cfa_ext.sensor import Sensor
 
-    where = kernels.choose_device(device)
-    _finish(frames.capture(image, out, overwrite, where, pattern, noise, seed, encoding))
+    if model and not (pattern or filters or bands or full_well) and exposure == 1:
+        camera = loading.load(model)
+        sensor, default_noise = camera.sensor, camera.trained.get("noise", [0.0])[0]
+    elif pattern and not model:
+        channels = _channels(image[0]) if filters else 3
+        optics = read_optics(filters, None, channels, bands, exposure, full_well)
+        sensor, default_noise = Sensor(pattern, optics=optics), 0.0
+    else:
+        raise ValueError("give --pattern with any options for its optics, or --model without them")
+    where, noise = kernels.choose_device(device), default_noise if noise is None else noise
+    _finish(frames.capture(image, out, overwrite, where, sensor, noise, seed, encoding))
 
 
 @app.command()
 def reconstruct(
     mosaic: Annotated[
-        list[Path], Argument(help="One-channel pictures, or folders or lists of them.")
+        list[Path], Argument(help="One-channel pictures or RAW files, or folders or lists of them.")
     ],
     out: Out,
     model: Annotated[
@@ -220,8 +269,9 @@ def reconstruct(
     precision: Precision = Precision.fast,
     overwrite: Overwrite = False,
     encoding: Annotated[
-        Encoding, Option(help="Of the output: 8-bit sRGB, or deep linear.")
-    ] = Encoding.srgb,
+        Encoding | None,
+        Option(help="Of the output: 8-bit sRGB, the default for colour, or linear."),
+    ] = None,
     device: Device = None,
 ) -> None:
     """Reconstruct colour pictures from mosaics."""
@@ -240,6 +290,46 @@ def info() -> None:
 
     for name, value in {"cfa_ext": version("cfa_ext"), **kernels.describe()}.items():
         print(f"{name + ':':<17}{value}")
+
+
+def _channels(data: Path) -> int:
+    """Of the first scene; the others must agree with it."""
+    from cfa_ext import images, sources
+
+    return len(images.read_scene(sources.find_images(data, cubes=True)[0])[0])
+
+
+def _settings(context: Context, **own: Any) -> "Settings":
+    """From the options that `train` and `compare` share, and their `own`."""
+    from cfa_ext.curves import read_optics
+    from cfa_ext.limits import Limits
+    from cfa_ext.settings import Settings, parse_size
+
+    given = context.params
+    plain = "decoder", "recipe", "steps", "seed", "encoding", "augment", "batch"
+    physical = "filters", "target", "bands", "exposure", "full_well"
+    return Settings(
+        **own,
+        **{name: given[name] for name in plain},
+        size=parse_size(given["size"]),
+        limits=Limits(given["pin"] or (), given["count"] or (), given["binnable"]),
+        optics=read_optics(
+            channels=_channels(Path(given["data"])), **{name: given[name] for name in physical}
+        ),
+    )
+
+
+@contextmanager
+def _resources(device: str | None, memory: float | None) -> Iterator[tuple[Any, float, Any]]:
+    """The device, the GiB for pictures, and the ranks, of which only the leader speaks."""
+    from cfa_ext import data, kernels, ranks, terminal
+
+    if memory is not None and not memory > 0:
+        raise ValueError("--memory must be above zero")
+    where = kernels.choose_device(device)
+    with ranks.joined(where) as team:
+        terminal.console.quiet = not team.leads
+        yield where, memory or data.default_memory(), team
 
 
 def _finish(errors: list[Exception]) -> None:

@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,13 @@ from typing import Any
 import torch
 
 from cfa_ext import report, runs, scores, terminal, uncertainty
-from cfa_ext.camera import Camera
-from cfa_ext.data import ImageSet, find_images, read_scenes
+from cfa_ext.data import ImageSet
 from cfa_ext.files import prepare_folder, write_json
 from cfa_ext.loading import MODEL_FILE, load
-from cfa_ext.settings import LEARN, Settings, check_noise
+from cfa_ext.ranks import Ranks
+from cfa_ext.scenes import read_scenes
+from cfa_ext.settings import LEARN, Settings, check_noise, first_difference
+from cfa_ext.sources import find_images
 from cfa_ext.train import Trainer, blank_camera, patch_size
 
 CROP_NOISE = 0.01  # the report's crops are at the level nearest to this
@@ -23,79 +25,117 @@ CROP_NOISE = 0.01  # the report's crops are at the level nearest to this
 
 @dataclass(frozen=True)
 class Study:
-    """`base` holds what every run shares; its noise is the level at which a tile is learned."""
+    """`base` is the run that learns a tile, and holds what every other run shares."""
 
     base: Settings
     patterns: Sequence[str]
     noises: Sequence[float]
     seeds: int
 
-    def entrants(self) -> dict[str, str]:
+    def entrants(self) -> dict[str, Settings]:
         """Each distinct tile, or "learn", under the name that the user gave it."""
-        names: dict[str, str] = {}
+        entrants: dict[str, Settings] = {}
         for name in self.patterns:
-            settings = replace(self.base, pattern=name)
+            settings = self.base.for_tile(name)
+            name, settings = (name, settings) if settings.tile else ("learned", self.base)
             blank_camera(settings)  # refuses a hopeless tile before any training
-            names.setdefault(settings.pattern, "learned" if settings.pattern == LEARN else name)
-        return {name: tile for tile, name in names.items()}
+            if settings not in entrants.values():
+                entrants[name] = settings
+        if "learned" not in entrants:
+            replace(self.base, pattern=self.patterns[0])  # refuses limits that nothing would use
+        return entrants
+
+    def runs(self, entrant: Settings, noise: float, decoder: str) -> list[Settings]:
+        """One for each seed, but the least-squares baseline barely varies with that."""
+        own = decoder == self.base.decoder
+        recipe, seeds = (entrant.recipe, self.seeds) if own else ("fast", 1)
+        return [
+            replace(entrant, decoder=decoder, recipe=recipe, noise=(noise, noise), seed=seed)
+            for seed in range(entrant.seed, entrant.seed + seeds)
+        ]
+
+    @property
+    def decoders(self) -> list[str]:
+        return list(dict.fromkeys([self.base.decoder, "linear"]))
 
 
-def compare(data: Path, test: Path, out: Path, study: Study, device: torch.device) -> None:
-    entrants, noises, base = study.entrants(), sorted(set(study.noises)), study.base
-    for noise in noises:
+def compare(
+    data: Path,
+    test: Path,
+    out: Path,
+    study: Study,
+    device: torch.device,
+    memory: float,
+    ranks: Ranks,
+) -> None:
+    """Each rank trains its share of the runs alone. The leader then scores them all."""
+    entrants, base = study.entrants(), study.base
+    for noise in study.noises:
         check_noise(noise, noise)
-    paths, training = find_images(test), find_images(data)
+    paths, training = find_images(test, cubes=True), find_images(data, cubes=True)
     if shared := {p.resolve() for p in paths} & {p.resolve() for p in training}:
         raise ValueError(f"{min(shared)} is both a training and a test picture")
-    for _ in scores.scorable(read_scenes(paths, base.encoding)):
+    for _ in scores.scorable(read_scenes(paths, base.encoding, base.optics.channels)):
         pass  # a bad test picture is found before the training, not after it
     prepare_folder(out)
-    heights, widths = zip(
-        *(patch_size(replace(base, pattern=t)) for t in entrants.values()), strict=True
-    )
-    pictures = runs.read_pictures(training, base.encoding, (max(heights), max(widths)), "Training")
-    _claim(out, base, pictures)
+    terminal.show_optics(base.optics)
+    heights, widths = zip(*map(patch_size, entrants.values()), strict=True)
+    pictures = runs.read_pictures(training, base, (max(heights), max(widths)), memory, "Training")
+    _claim(out, base, pictures, "learned" in entrants, ranks)
 
-    def folder_of(settings: Settings) -> Path:
-        tile = settings.pattern.replace("/", "-")
-        tile = tile if len(tile) < 100 else hashlib.sha256(tile.encode()).hexdigest()[:16]
-        return (
-            out
-            / "runs"
-            / tile
-            / f"{settings.decoder}-noise{settings.noise[0]!r}-seed{settings.seed}"
-        )
+    def train(planned: Iterable[Settings]) -> None:
+        """Goes on where an interrupted study stopped."""
+        folders = {_folder(out, settings): settings for settings in planned}
+        left = [folder for folder in folders if not (folder / MODEL_FILE).exists()]
+        if len(ranks.gather(len(left)).unique()) > 1:
+            raise ValueError("the ranks see different runs: they need one shared study folder")
+        for folder in left[ranks.rank :: ranks.count]:
+            terminal.say(f"Training {folder}")
+            runs.train_in(folder, Trainer(folders[folder], pictures, device=device))
+        ranks.wait()
 
-    def camera_for(settings: Settings) -> Camera:
-        """Trained now, or found where an interrupted study left it."""
-        folder = folder_of(settings)
-        if (folder / MODEL_FILE).exists():
-            return load(folder, device)
-        terminal.say(f"Training {folder}")
-        return runs.train_in(folder, Trainer(settings, pictures, device=device))
+    def grid(among: Iterable[Settings]) -> list[Settings]:
+        cells = itertools.product(study.decoders, among, study.noises)
+        return [
+            run for decoder, entrant, noise in cells for run in study.runs(entrant, noise, decoder)
+        ]
 
     history = []
     if "learned" in entrants:  # once, and then retrained like every other tile, as in the paper
-        entrants["learned"] = str(camera_for(base).pattern)
-        history = json.loads((folder_of(base) / runs.HISTORY_FILE).read_text())
+        others = grid(entrant for entrant in entrants.values() if entrant.tile)
+        train([base, *others[: ranks.count - 1]])
+        entrants["learned"] = base.for_tile(load(_folder(out, base)).pattern)
+        history = json.loads((_folder(out, base) / runs.HISTORY_FILE).read_text())
+    train(grid(entrants.values()))
+    if ranks.leads:
+        _judge_study(out, study, entrants, paths, device, history)
 
+
+def _folder(out: Path, run: Settings) -> Path:
+    tile = str(run.tile or LEARN).replace("/", "-")
+    tile = tile if len(tile) < 100 else hashlib.sha256(tile.encode()).hexdigest()[:16]
+    return out / "runs" / tile / f"{run.decoder}-noise{run.noise[0]!r}-seed{run.seed}"
+
+
+def _judge_study(
+    out: Path,
+    study: Study,
+    entrants: dict[str, Settings],
+    paths: list[Path],
+    device: torch.device,
+    history: list[dict[str, Any]],
+) -> None:
+    base, noises = study.base, sorted(set(study.noises))
     results, verdicts, crops = [], [], []
     for noise in noises:
         medians, shown = {}, []
-        for decoder, (name, tile) in itertools.product(
-            dict.fromkeys([base.decoder, "linear"]), entrants.items()
-        ):
-            recipe = base.recipe if decoder == base.decoder else "fast"
-            shared_settings = replace(
-                base, pattern=tile, decoder=decoder, recipe=recipe, noise=(noise, noise)
-            )
-            # The least-squares fit barely varies with the seed.
-            seeds = range(base.seed, base.seed + (study.seeds if decoder == base.decoder else 1))
+        for decoder, (name, entrant) in itertools.product(study.decoders, entrants.items()):
             trials = [
-                scores.Trial(name, camera_for(replace(shared_settings, seed=seed)), noise)
-                for seed in seeds
+                scores.Trial(name, load(_folder(out, run), device), noise)
+                for run in study.runs(entrant, noise, decoder)
             ]
-            row = scores.evaluate(trials, read_scenes(paths, base.encoding), base.seed)[0]
+            scenes = read_scenes(paths, base.encoding, base.optics.channels)
+            row = scores.evaluate(trials, scenes, base.seed)[0]
             figures = uncertainty.estimates([trial.score for trial in trials])
             row |= {key: figure.value for key, figure in figures.items()}
             row |= {"decoder": decoder, "q50_by_seed": figures["q50"].by_seed.tolist()}
@@ -108,9 +148,10 @@ def compare(data: Path, test: Path, out: Path, study: Study, device: torch.devic
         if noise == min(noises, key=lambda level: abs(level - CROP_NOISE)):
             crops = report.hardest_crops(shown, paths, base.encoding, base.seed)
 
+    tiles = {name: str(entrant.tile) for name, entrant in entrants.items()}
     write_json(
         out / "results.json",
-        {"study": asdict(study), "tiles": entrants, "scores": results, "verdicts": verdicts},
+        {"study": asdict(study), "tiles": tiles, "scores": results, "verdicts": verdicts},
     )
     terminal.show_scores([{**row, "model": f"{row['model']}, {row['decoder']}"} for row in results])
     for verdict in verdicts:
@@ -121,7 +162,15 @@ def compare(data: Path, test: Path, out: Path, study: Study, device: torch.devic
         "The linear decoder is the traditional baseline."
     )
     report.write_report(
-        out / "report.html", "Which tile wins?", about, entrants, results, crops, history, verdicts
+        out / "report.html",
+        "Which tile wins?",
+        about,
+        base.optics,
+        tiles,
+        results,
+        crops,
+        history,
+        verdicts,
     )
     terminal.say(f"Report: {out / 'report.html'}")
 
@@ -160,12 +209,18 @@ def judge(
     return verdicts
 
 
-def _claim(out: Path, base: Settings, pictures: ImageSet) -> None:
-    """Runs in a folder are reused, so they must come from the same data and budget."""
-    identity = {key: getattr(base, key) for key in ("recipe", "steps", "encoding", "augment")}
-    identity["data"] = pictures.fingerprint()
+def _claim(out: Path, base: Settings, pictures: ImageSet, learns: bool, ranks: Ranks) -> None:
+    """Runs in a folder are reused, so they must come from the same data, optics and budget."""
+    shared = ["recipe", "steps", "encoding", "augment", "batch", "optics"]
     path = out / "study.json"
-    for key, value in json.loads(path.read_text()).items() if path.exists() else ():
-        if identity[key] != value:
-            raise ValueError(f"{out} holds a study with other {key} ({value}): give another --out")
-    write_json(path, identity)
+    saved = json.loads(path.read_text()) if path.exists() else {}
+    identity = {key: base.stored()[key] for key in shared + learns * ["size", "limits"]}
+    identity["data"] = pictures.fingerprint()
+    learned_before = (out / "runs" / LEARN).exists()
+    compared = {
+        key: identity[key] for key in identity if learned_before or key not in ("size", "limits")
+    }
+    if saved and (difference := first_difference(saved, compared)):
+        raise ValueError(f"{out} holds a study with {difference}: give another --out")
+    if ranks.leads:
+        write_json(path, saved | identity)

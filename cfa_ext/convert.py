@@ -11,34 +11,48 @@ import torch
 from torch import Tensor
 
 from cfa_ext import images
-from cfa_ext.data import ahead, find_images
 from cfa_ext.files import prepare_folder
-from cfa_ext.image_files import SUFFIXES
+from cfa_ext.scenes import ahead
+from cfa_ext.sources import SUFFIXES, find_images
 
 T = TypeVar("T")
 
 
-def plan(sources: Sequence[Path], out: Path, encoding: str, overwrite: bool) -> dict[Path, Path]:
-    """Each input's output: `out` itself if it names a picture, else a PNG in that folder."""
+def gather(
+    sources: Sequence[Path], cubes: bool = False, suffixes: Sequence[str] = SUFFIXES
+) -> list[Path]:
+    """Each input once. A missing one stays, to be reported with the other bad files."""
     found = [
         path
         for source in sources
-        for path in (find_images(source) if source.exists() else [source])
+        for path in (find_images(source, cubes, suffixes) if source.exists() else [source])
     ]
-    inputs = list({path.resolve(): path for path in found}.values())
+    return list({path.resolve(): path for path in found}.values())
+
+
+def plan(
+    inputs: Sequence[Path], out: Path, channels: int, encoding: str, overwrite: bool
+) -> dict[Path, Path]:
+    """Each input's output: `out` itself if it names a picture, else a file in that folder."""
     if out.is_dir() or not out.suffix or (len(inputs) > 1 and out.suffix.lower() not in SUFFIXES):
-        outputs = {path: out / f"{path.stem}.png" for path in inputs}
+        suffix = ".png" if channels in (1, 3) else ".tif"
+        outputs = {
+            path: out / f"{path.resolve().name if path.is_dir() else path.stem}{suffix}"
+            for path in inputs
+        }
     elif len(inputs) == 1:
-        images.check_suffix(out, encoding)
         outputs = {inputs[0]: out}
     else:
         raise ValueError(f"there are {len(inputs)} inputs, so --out must be a folder, not {out}")
+    images.check_suffix(outputs[inputs[0]], encoding, channels)
     taken: dict[str, Path] = {}
     originals = {path.resolve() for path in inputs}
     for source, target in outputs.items():
         other = taken.setdefault(target.name.casefold(), source)
         if other != source:
             raise ValueError(f"{other} and {source} would both be written to {target}")
+        if target.is_dir():
+            raise IsADirectoryError(f"cannot write {target}: it is a folder")
         if target.resolve() in originals and not overwrite:
             raise FileExistsError(f"{target} is an input: give another --out, or --overwrite")
         if target.is_file() and not overwrite and not images.is_signed(target):
@@ -72,7 +86,7 @@ def convert(
             yield
         except OSError as error:
             errors.append(error)
-        except ValueError as error:
+        except (ValueError, MemoryError) as error:
             errors.append(error if str(source) in str(error) else ValueError(f"{source}: {error}"))
 
     def load(source: Path) -> tuple[Tensor, T]:

@@ -1,96 +1,29 @@
-"""Finding a user's pictures, and holding them where the patch kernel can cut from them."""
+"""Holds training pictures where the patch kernel can cut from them."""
 
+import math
+import os
 import warnings
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from cfa_ext import images, ops
-from cfa_ext.files import StrPath
-from cfa_ext.image_files import SUFFIXES
-
-T = TypeVar("T")
-R = TypeVar("R")
+from cfa_ext.scenes import read_scenes
+from cfa_ext.sensor import Sensor
 
 
-def find_images(source: StrPath) -> list[Path]:
-    """The pictures of a folder and its subfolders, of a text list, or the one named."""
-    path = Path(source)
-    if path.is_dir():
-        found = sorted(_walk(path, set()))
-    elif not path.exists():
-        raise FileNotFoundError(f"there is no file or folder {path}")
-    else:
-        found = [path] if path.suffix.lower() in SUFFIXES else _read_list(path)
-    if not found:
-        raise ValueError(f"{path} holds no pictures ({', '.join(SUFFIXES)})")
-    return found
-
-
-def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    """Follows links to folders, once each, and passes over hidden names."""
-    seen.add(folder.resolve())
-    for entry in sorted(folder.iterdir()):
-        if entry.name.startswith("."):
-            continue
-        if entry.is_dir() and entry.resolve() not in seen:
-            yield from _walk(entry, seen)
-        elif entry.suffix.lower() in SUFFIXES and entry.is_file():
-            yield entry
-
-
-def _read_list(path: Path) -> list[Path]:
-    try:
-        lines = path.read_text("utf-8-sig").splitlines()
-    except UnicodeDecodeError:
-        raise ValueError(
-            f"{path} is neither a picture ({', '.join(SUFFIXES)}) nor a list in UTF-8"
-        ) from None
-    found = []
-    for number, line in enumerate(lines, 1):
-        name = line.strip().strip('"')
-        if name and not name.startswith("#"):
-            # A name is relative to the list, or else to where the command runs.
-            file = next((f for f in (path.parent / name, Path(name)) if f.is_file()), None)
-            if file is None:
-                raise FileNotFoundError(f"{path}, line {number}: there is no file {name!r}")
-            found.append(file)
-    return found
-
-
-def ahead(work: Callable[[T], R], items: Iterable[T], depth: int = 2) -> Iterator[Future[R]]:
-    """Futures of work(item), in order, with `depth` more of them under way."""
-    with ThreadPoolExecutor(depth) as pool:
-        queue: deque[Future[R]] = deque()
-        for item in items:
-            queue.append(pool.submit(work, item))
-            if len(queue) > depth:
-                yield queue.popleft()
-        yield from queue
-
-
-def read_scenes(paths: Sequence[Path], encoding: str | None) -> Iterator[tuple[Path, Tensor, str]]:
-    """Each path with its scene and the encoding taken, read ahead of the consumer."""
-
-    def read(path: Path) -> tuple[Path, Tensor, str]:
-        scene, taken = images.read_scene(path, encoding)
-        low, high = scene.numpy().min(), scene.numpy().max()
-        if not -0.5 <= low <= high <= 1.5:
-            raise ValueError(f"{path} holds values from {low:g} to {high:g}; scale them to 0..1")
-        return path, scene, taken
-
-    return (future.result() for future in ahead(read, paths))
-
-
-def describe_encodings(counts: Counter[str]) -> str:
-    names = {"srgb": "sRGB", "linear": "linear"}
-    return " and ".join(f"{count} read as {names[name]}" for name, count in sorted(counts.items()))
+def default_memory() -> float:
+    """GiB for pictures: a third of the machine's or the container's, shared among local ranks."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):  # no container, or one without a limit
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total / 2**30 / 3 / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 @dataclass
@@ -101,14 +34,19 @@ class ImageSet:
     table: Tensor  # per picture: first element, rows, columns
     paths: list[Path]
     encodings: Counter[str]
+    channels: int = 3
 
-    @classmethod
+    @staticmethod
     def read(
-        cls, paths: Sequence[Path], encoding: str | None, least: tuple[int, int]
+        paths: Sequence[Path],
+        encoding: str | None,
+        least: tuple[int, int],
+        memory: float = math.inf,
+        channels: int = 3,
     ) -> "ImageSet":
-        """Pictures smaller than `least`, a patch, are named and skipped."""
-        buffer, table, kept, encodings = bytearray(), [], [], Counter[str]()
-        for path, scene, taken in read_scenes(paths, encoding):
+        """Pictures smaller than `least` are named and skipped. Over `memory` GiB, they stream."""
+        buffer, size, table, kept, encodings = bytearray(), 0, [], [], Counter[str]()
+        for path, scene, taken in read_scenes(paths, encoding, channels):
             rows, columns = scene.shape[1:]
             if rows < least[0] or columns < least[1]:
                 warnings.warn(
@@ -116,15 +54,26 @@ class ImageSet:
                     stacklevel=2,
                 )
                 continue
-            table.append((len(buffer) // 2, rows, columns))
-            buffer += images.sixteen_bits(scene.numpy()).transpose(1, 2, 0).tobytes()
+            table.append((size, rows, columns))
             kept.append(path)
             encodings[taken] += 1
+            size += scene.numel()
+            if 2 * size <= memory * 2**30:
+                buffer += images.sixteen_bits(scene.numpy()).transpose(1, 2, 0).tobytes()
+            else:  # the rest are still read, so that a bad one is named before training starts
+                buffer.clear()
         if not table:
             raise ValueError(f"no picture is as large as a {least[0]}x{least[1]} patch")
-        return cls(
-            torch.frombuffer(buffer, dtype=torch.uint16), torch.tensor(table), kept, encodings
-        )
+        described = torch.tensor(table), kept, encodings, channels
+        if buffer:
+            return ImageSet(torch.frombuffer(buffer, dtype=torch.uint16), *described)
+        # Three shards are in memory at a time.
+        count = min(len(kept), math.ceil(3 * 2 * size / (memory * 2**30)))
+        first = ImageSet.read(kept[::count], encoding, least, channels=channels)
+        return Stream(first.pixels, *described, encoding=encoding, count=count, first=first)
+
+    def describe(self) -> str:
+        return images.describe_encodings(self.encodings)
 
     def to(self, device: torch.device) -> "ImageSet":
         """On the device if the pictures take under half of its free memory, else as they are."""
@@ -148,15 +97,19 @@ class ImageSet:
 
     def cut(
         self,
-        filters: Tensor,
+        sensor: Sensor,
         step: Tensor | int,
         seed: int,
         shape: tuple[int, int, int],
         noise: tuple[float, float] = (0.0, 0.0),
         jitter: float = 0.0,
     ) -> tuple[Tensor, Tensor]:
-        """`ops.cut_patches`, with the results on the filters' device."""
-        here = self.pixels.device
+        """`ops.cut_patches`, with the results on the sensor's device."""
+        here, filters = self.pixels.device, sensor.filters
+        if filters.shape[1] != self.channels:
+            raise ValueError(
+                f"the pictures have {self.channels} channels, and the filters {filters.shape[1]}"
+            )
         scene, light = ops.cut_patches(
             self.pixels,
             self.table,
@@ -166,5 +119,54 @@ class ImageSet:
             shape,
             noise,
             jitter,
+            sensor.optics.shot,
         )
         return scene.to(filters.device), light.to(filters.device)
+
+
+@dataclass(kw_only=True)
+class Stream(ImageSet):
+    """More pictures than memory holds. Shards of every `count`th one take turns by the step number,
+    so a resumed run sees the same patches. The first stays, for set-up and validation.
+    """
+
+    encoding: str | None
+    count: int
+    first: ImageSet
+    shards: dict[int, Future[ImageSet]] = field(default_factory=dict)
+
+    def describe(self) -> str:
+        return f"{super().describe()}, streamed in {self.count} shards"
+
+    def to(self, device: torch.device) -> ImageSet:
+        return self
+
+    def fingerprint(self) -> str:
+        return f"{super().fingerprint()}, {self.count} shards by --memory"
+
+    def cut(
+        self,
+        sensor: Sensor,
+        step: Tensor | int,
+        seed: int,
+        shape: tuple[int, int, int],
+        noise: tuple[float, float] = (0.0, 0.0),
+        jitter: float = 0.0,
+    ) -> tuple[Tensor, Tensor]:
+        # A turn takes about as many pixels as a shard has.
+        turn = math.ceil(len(self.pixels) / self.channels / math.prod(shape))
+        shard = self.first if step < 0 else self._shard(int(step) // turn % self.count)
+        return shard.cut(sensor, step, seed, shape, noise, jitter)
+
+    def _shard(self, index: int) -> ImageSet:
+        """Also starts to read the next one."""
+        wanted = [i for i in (index, (index + 1) % self.count) if i]
+        self.shards = {i: shard for i, shard in self.shards.items() if i in wanted}
+        for i in wanted:
+            if i not in self.shards:
+                reader, paths = ThreadPoolExecutor(1), self.paths[i :: self.count]
+                self.shards[i] = reader.submit(
+                    ImageSet.read, paths, self.encoding, (1, 1), channels=self.channels
+                )
+                reader.shutdown(wait=False)
+        return self.shards[index].result() if index else self.first

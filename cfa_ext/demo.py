@@ -8,9 +8,10 @@ from pathlib import Path
 import torch
 
 from cfa_ext import images, kernels, report, runs, scores, terminal
-from cfa_ext.data import ImageSet, describe_encodings, read_scenes
+from cfa_ext.data import ImageSet
 from cfa_ext.files import prepare_folder, write_json
 from cfa_ext.loading import MODEL_FILE
+from cfa_ext.scenes import read_scenes
 from cfa_ext.settings import Settings
 from cfa_ext.train import Trainer, patch_size
 
@@ -30,7 +31,7 @@ def demo(out: Path, device: torch.device, minutes: float) -> None:
             raise FileExistsError(f"{out / name} holds a run of yours: give another --out")
         prepare_folder(out / name)
     pictures = ImageSet.read(train, None, patch_size(settings))
-    terminal.say(f"Training on {device} at noise {NOISE}: {describe_encodings(pictures.encodings)}")
+    terminal.say(f"Training on {device} at noise {NOISE}: {pictures.describe()}")
 
     trainer = Trainer(settings, pictures, device=device)
     learned = terminal.train_visibly(trainer, "learned")
@@ -71,6 +72,7 @@ def demo(out: Path, device: torch.device, minutes: float) -> None:
         out / "report.html",
         "A learned tile against Bayer",
         about,
+        settings.optics,
         tiles,
         results,
         crops,

@@ -5,7 +5,7 @@ Solved anew for every tile, they never lag behind it as a trained network does.
 """
 
 import itertools
-import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -14,94 +14,169 @@ from cfa_ext import ops
 from cfa_ext.sensor import Sensor
 
 GROUPS = 3
+LEAST_GROUP = 1500  # a decoder fitted to fewer patches would flatter the tile
+COMPONENTS = 8  # of the filters' light, and of the target: a spectrum has little beyond them
 
 
 class LinearError:
-    """The mean over groups of the log of the least squared error in a patch's central block."""
+    """The mean over patches of the log of their group's least squared error, in the centre."""
 
-    def __init__(self, scenes: Tensor, block: tuple[int, int], noise: float) -> None:
-        self.shape = scenes.shape[1:]
-        index = torch.arange(math.prod(self.shape), device=scenes.device).view(self.shape)
-        top, left = ((side - inner) // 2 for side, inner in zip(self.shape[1:], block, strict=True))
-        self.pixels = index[0]
-        self.targets = index[:, top : top + block[0], left : left + block[1]].flatten()
+    def __init__(
+        self, scenes: Tensor, sensor: Sensor, block: tuple[int, int], noise: float
+    ) -> None:
+        self.sensor, self.shape = sensor, scenes.shape[2:]
+        top, left = ((side - inner) // 2 for side, inner in zip(self.shape, block, strict=True))
+        light = sensor.light(scenes).flatten(2)
+        groups = _groups(scenes, light)
+        self.filters, values = _components(light.clamp_(0, 1))
+        centre = scenes[..., top : top + block[0], left : left + block[1]]
+        _, targets = _components(sensor.target(centre).flatten(2))
+        self.readable, self.targets = values.shape[1], targets.shape[1]
 
-        def covariance(members: Tensor) -> Tensor:
+        def moments(members: Tensor) -> tuple[Tensor, Tensor]:
             # In float64: rounding of the bright mean would outweigh the noise of a clean sensor.
-            group = scenes[members].flatten(1).double()
+            group = torch.cat([values[members], targets[members]], 1).double()
             centred = (group - group.mean(0)).T.contiguous()
-            return ops.dense(centred, centred) / len(members)
+            covariance = ops.dense(centred, centred[: self.readable]) / len(members)
+            return covariance, centred[self.readable :].square().sum() / len(members)
 
-        by_contrast = scenes.mean(1).flatten(1).std(1).argsort()
-        whole = torch.stack([covariance(members) for members in by_contrast.chunk(GROUPS)])
+        covariance, self.variance = map(torch.stack, zip(*map(moments, groups), strict=True))
+        # (group, light's value and then target's, light's component, pixel)
+        self.covariance = covariance.unflatten(2, (self.filters.shape[1], -1))
+        self.shares = covariance.new_tensor([len(members) / len(scenes) for members in groups])
         # Without a floor, a flat-coloured chart and no noise would make the covariances singular.
-        self.noise_variance = noise**2 + 1e-7 + 1e-5 * whole.diagonal(dim1=1, dim2=2).mean().item()
-        self.variance = whole.diagonal(dim1=1, dim2=2)[:, self.targets].sum(1)
-        self.covariance = whole.unflatten(2, (self.shape[0], -1))  # (group, value, channel, pixel)
+        floor = 1e-7 + 1e-5 * self.variance.mean() / self.targets
+        levels = torch.stack([light[members].mean((0, 2)) for members in groups]).double()
+        self.noise = noise**2 + floor + sensor.optics.shot * levels  # variance by group and filter
 
-    def __call__(self, sensor: Sensor, alpha: float | Tensor) -> Tensor:
+    def __call__(self) -> Tensor:
         """Differentiable in the sensor's logits."""
-        _, sensor_sensor, target_sensor = self._measure(sensor, alpha)
+        _, sensor_sensor, target_sensor = self._measure(hard=False)
         return self._score(self.variance - _explained(sensor_sensor, target_sensor))
 
-    def _measure(self, sensor: Sensor, alpha: float | Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _measure(self, hard: bool) -> tuple[Tensor, Tensor, Tensor]:
         """Each pixel's response, and the mosaic's covariance with itself and with the targets."""
-        # Sampling is linear in the scene, so Equation 1 on the filters gives the responses.
-        uniform = sensor.filters.T[:, :, None, None].expand(-1, -1, *self.shape[1:])
-        response = ops.mosaic_sample(uniform, sensor.logits, alpha).double().flatten(1)
-        scene_sensor = (self.covariance * response).sum(2)
-        sensor_sensor = (scene_sensor.unflatten(1, response.shape) * response[..., None]).sum(1)
-        return response, self._with_noise(sensor_sensor), scene_sensor[:, self.targets]
+        # Sampling is linear in the light, so Equation 1 on the filters gives the responses.
+        uniform = torch.cat([self.filters.T, self.noise])[..., None, None]
+        sampled = self.sensor.select(uniform.expand(-1, -1, *self.shape), hard).flatten(1)
+        response, noise = sampled.split([self.filters.shape[1], len(self.noise)])
+        light_sensor, target_sensor = self._split((self.covariance * response).sum(2))
+        sensor_sensor = (light_sensor * response[..., None]).sum(1)
+        return response, sensor_sensor + torch.diag_embed(noise), target_sensor
 
-    def _with_noise(self, covariance: Tensor) -> Tensor:
-        return covariance + self.noise_variance * torch.eye(
-            covariance.shape[-1], device=covariance.device
-        )
+    def _split(self, covariance: Tensor) -> tuple[Tensor, Tensor]:
+        light, target = covariance.split([self.readable, self.targets], 1)
+        return light.unflatten(1, (self.filters.shape[1], -1)), target
 
     def _score(self, error: Tensor) -> Tensor:
-        return (error.clamp(min=0) / len(self.targets) + 1e-10).log().mean(0)
+        return self.shares @ (error.clamp(min=0) / self.targets + 1e-10).log()
 
     @torch.no_grad()
-    def sweep(self, sensor: Sensor) -> Tensor:
-        """Give each site in turn its best filter, and return the new score.
+    def sweep(self) -> Tensor:
+        """Give each cell in turn its best filter within the limits, and return the new score."""
+        rules, choice = self.sensor.rules, self.sensor.choice()
+        visit, score = self._visitor(choice)
+        # What each change would have cost when its cell was visited.
+        cost = torch.full_like(rules.allowed, torch.inf, dtype=torch.float64)
 
-        One site is a few pixels of a patch, so its filters are compared by low-rank updates of
+        def changed(cell: tuple[int, ...], index: int) -> Tensor:
+            other = choice.clone()
+            other[cell] = index
+            return other
+
+        def best_permitted(scores: Tensor) -> int:
+            cost[:, cell[0], cell[1]] = scores
+            return next(i for i in scores.argsort().tolist() if rules.permit(changed(cell, i)))
+
+        cells = list(itertools.product(*map(range, choice.shape)))
+        for cell in cells:
+            score = visit(cell, best_permitted)
+            cost[:, cell[0], cell[1]] -= cost[choice[cell], cell[0], cell[1]].clone()
+
+        # A count at its bound lets cells only trade filters, in pairs.
+        cost.masked_fill_(~rules.allowed, torch.inf)
+        for _ in cells if rules.counted else ():
+            flat, costs = choice.flatten(), cost.flatten(1)
+            trades = costs[flat] + costs[flat].T + torch.where(flat[:, None] == flat, torch.inf, 0)
+            if not trades.min() < 0:
+                break
+            pair = [cells[i] for i in divmod(int(trades.argmin()), len(cells))]
+            before = [int(choice[cell]) for cell in pair]
+            for filters in before[::-1], before:  # the second undoes the first, if it did not gain
+                for cell, index in zip(pair, filters, strict=True):
+                    new_score = visit(cell, lambda _, index=index: index)  # type: ignore[misc]
+                    cost[:, cell[0], cell[1]] = torch.inf
+                if new_score < score:
+                    break
+            score = new_score
+        self.sensor.commit(choice)
+        return score
+
+    def _visitor(self, choice: Tensor) -> tuple[Callable[..., Tensor], Tensor]:
+        """A function that sets one cell of `choice` to the filter that a rule picks by the scores.
+
+        One cell is a few pixels of a patch, so its filters are compared by low-rank updates of
         the inverse covariance, not by solving again.
         """
-        response, sensor_sensor, target_sensor = self._measure(sensor, math.inf)
+        response, sensor_sensor, target_sensor = self._measure(hard=True)
         error = self.variance - _explained(sensor_sensor, target_sensor)
         inverse = torch.cholesky_inverse(torch.linalg.cholesky(sensor_sensor)).contiguous()
-        filters = sensor.filters.double()
-        height, width = sensor.period
-        for y, x in itertools.product(range(height), range(width)):
-            own = self.pixels[y::height, x::width].flatten()
-            # Forget the site, and find what each filter there would add to the others' readings.
+        side, period, filters = self.sensor.rules.side, self.sensor.period, self.filters
+        ys, xs = (torch.arange(n, device=choice.device) for n in self.shape)
+
+        def visit(cell: tuple[int, ...], pick: Callable[[Tensor], int]) -> Tensor:
+            inside = (ys % period[0] // side == cell[0])[:, None] & (
+                xs % period[1] // side == cell[1]
+            )
+            own = inside.flatten().nonzero()[:, 0]
+            identity = torch.eye(len(own)).to(inverse)
+            # Forget the cell, and find what each filter there would add to the others' readings.
             rows = inverse[:, own]
             root = _whiten(rows[:, :, own], rows)  # updates by a square stay symmetric
             inverse.baddbmm_(root.mT, root, alpha=-1)
             inverse[:, own] = inverse[:, :, own] = 0
-            scene_new = torch.einsum("gvcn,fc->gvfn", self.covariance[..., own], filters)
-            by_channel = scene_new.unflatten(1, response.shape)
-            sensor_new = (by_channel * response[:, :, None, None]).sum(1)
-            predictor = (inverse @ sensor_new.flatten(2)).view_as(sensor_new)
-            new_new = torch.einsum("gcmfn,fc->gfmn", by_channel[:, :, own], filters)
-            new_new = self._with_noise(
-                new_new - torch.einsum("gpfm,gpfn->gfmn", sensor_new, predictor)
+            light_new, target_new = self._split(
+                torch.einsum("gvcn,fc->gvfn", self.covariance[..., own], filters)
             )
-            target_new = scene_new[:, self.targets]
+            sensor_new = (light_new * response[:, :, None, None]).sum(1)
+            predictor = (inverse @ sensor_new.flatten(2)).view_as(sensor_new)
+            new_new = (
+                torch.einsum("gcmfn,fc->gfmn", light_new[:, :, own], filters)
+                - torch.einsum("gpfm,gpfn->gfmn", sensor_new, predictor)
+                + self.noise[..., None, None] * identity
+            )
             unexplained = target_new - (target_sensor @ predictor.flatten(2)).view_as(target_new)
             gain = _explained(new_new, unexplained.transpose(1, 2))
-            errors = (error + gain[:, sensor.logits[:, y, x].argmax()])[:, None] - gain
+            errors = (error + gain[:, choice[cell]])[:, None] - gain
 
-            choice = int(self._score(errors).argmin())
-            sensor.logits[:, y, x] = torch.eye(len(filters))[choice]
-            error, response[:, own] = errors[:, choice], filters[choice, :, None]
-            target_sensor[:, :, own] = target_new[:, :, choice]
-            change = predictor[:, :, choice].clone()
-            change[:, own] = -torch.eye(len(own)).to(change)
-            root = _whiten(new_new[:, choice], change.mT)
+            choice[cell] = index = pick(self._score(errors))
+            error[:], response[:, own] = errors[:, index], filters[index, :, None]
+            target_sensor[:, :, own] = target_new[:, :, index]
+            change = predictor[:, :, index].clone()
+            change[:, own] = -identity
+            root = _whiten(new_new[:, index], change.mT)
             inverse.baddbmm_(root.mT, root)
-        return self._score(error)
+            return self._score(error)
+
+        return visit, self._score(error)
+
+
+def _groups(scenes: Tensor, light: Tensor) -> list[Tensor]:
+    """Indices of patches by contrast. Those in which a filter clips need a decoder of their own."""
+    order = scenes.mean(1).flatten(1).std(1).argsort()
+    clipped = light.amax((1, 2))[order] > 1.001
+    if min(clipped.sum(), (~clipped).sum()) < LEAST_GROUP:
+        return list(order.chunk(GROUPS))
+    parts = order[~clipped], order[clipped]
+    return [group for part in parts for group in part.chunk(min(2, len(part) // LEAST_GROUP))]
+
+
+def _components(planes: Tensor) -> tuple[Tensor, Tensor]:
+    """A basis (C,K) for the channels of (N,C,pixels), and the planes in it, (N, K * pixels)."""
+    sample = planes[:, :, ::17].double().transpose(0, 1).flatten(1)
+    energy, basis = torch.linalg.eigh(sample @ sample.T)
+    basis = basis[:, energy >= 1e-9 * energy[-1]][:, -COMPONENTS:]
+    return basis, (basis.T.to(planes) @ planes).flatten(1)
 
 
 def _whiten(covariance: Tensor, columns: Tensor) -> Tensor:

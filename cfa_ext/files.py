@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 StrPath = str | os.PathLike[str]
+MAX_TEXT_BYTES = 256 << 20
 
 
 def write_atomically(path: StrPath, content: bytes | memoryview) -> None:
@@ -27,6 +28,23 @@ def write_atomically(path: StrPath, content: bytes | memoryview) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+def remove_partials(folder: Path) -> None:
+    """Clears what a killed process was writing, in a folder that no other is writing to."""
+    for partial in folder.glob(f".{'[0-9a-f]' * 32}.partial"):
+        partial.unlink()
+
+
+def read_text(path: Path, what: str) -> str:
+    if path.stat().st_size > MAX_TEXT_BYTES:
+        raise ValueError(
+            f"{path} is too large to be {what}: the limit is {MAX_TEXT_BYTES >> 20} MiB"
+        )
+    try:
+        return path.read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not {what} in UTF-8") from None
 
 
 def write_json(path: StrPath, value: object) -> None:

@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from cfa_ext import image_files
-from cfa_ext.data import ahead, find_images
 from cfa_ext.files import prepare_folder, write_atomically
+from cfa_ext.scenes import ahead
+from cfa_ext.sources import find_images
 
 CANON_1D, CANON_5D = 86, 482
 BLACK_5D = 129

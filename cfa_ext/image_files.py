@@ -1,6 +1,7 @@
-"""Image files to stored values and back, through OpenCV and tifffile."""
+"""Image files to stored values and back, through OpenCV, tifffile and NumPy."""
 
 import io
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,13 +10,15 @@ import numpy as np
 import tifffile
 from PIL import ExifTags, Image
 
-TIFF, LOSSY = (".tif", ".tiff"), (".jpg", ".jpeg")
-SUFFIXES = (".png", *TIFF, *LOSSY)
+from cfa_ext.optics import MAX_CHANNELS
+from cfa_ext.sources import LEAST_BANDS, NUMPY, TIFF, band_files
+
+MAX_PIXELS = 2**30  # OpenCV's limit too; a cube may hold as many values as such a colour picture
 
 
 @dataclass
 class Stored:
-    values: np.ndarray  # (H, W, 1 or 3): uint8, uint16 or floats
+    values: np.ndarray  # (H, W, channels): uint8, uint16 or floats
     orientation: int = 1  # EXIF's
     description: str = ""
 
@@ -27,29 +30,38 @@ class Stored:
 
 
 def decode(path: Path) -> Stored:
-    content = path.read_bytes()
+    """Alpha is dropped."""
+    if path.is_dir():
+        return _from_bands(path)
+    suffix = path.suffix.lower()
+    reader = _from_numpy if suffix == NUMPY else _from_tiff if suffix in TIFF else _from_opencv
+    path.open("rb").close()  # the system's own error, not a codec's
     try:
-        stored = _from_tiff(content) if path.suffix.lower() in TIFF else _from_opencv(content)
+        stored = reader(path)
     except cv2.error:
         raise ValueError(f"cannot read {path}: it is empty, or over 2^30 pixels") from None
     except Exception as error:  # each codec has errors of its own
         raise ValueError(f"cannot read {path}: {error}") from None
-    values = np.atleast_3d(stored.values)
-    if values.dtype.kind != "f" and values.dtype not in (np.uint8, np.uint16):
+    stored.values = values = np.atleast_3d(stored.values)
+    if values.dtype.kind != "f" and values.dtype.str[1:] not in ("u1", "u2"):
         raise ValueError(f"cannot read {path}: it holds {values.dtype}, not 8 or 16 bits or floats")
-    stored.values = values[..., : 3 if values.shape[2] >= 3 else 1]
     return stored
 
 
 def encode(planes: np.ndarray, suffix: str, description: str = "") -> memoryview:
-    """The bytes of a file that holds `planes`, (1 or 3, H, W)."""
+    """The bytes of a file that holds `planes`, (C, H, W)."""
+    file, values = io.BytesIO(), planes[0] if len(planes) == 1 else planes.transpose(1, 2, 0)
+    if suffix == NUMPY:
+        np.save(file, values)
+        return file.getbuffer()
     if suffix in TIFF:
-        file = io.BytesIO()
-        values, kind = (
-            (planes.transpose(1, 2, 0), "rgb") if len(planes) == 3 else (planes[0], "minisblack")
-        )
         tifffile.imwrite(
-            file, values, photometric=kind, description=description or None, metadata=None
+            file,
+            values,
+            photometric="rgb" if len(planes) == 3 else "minisblack",
+            planarconfig="contig" if len(planes) > 1 else None,
+            description=description or None,
+            metadata=None,
         )
         return file.getbuffer()
     exif = Image.Exif()
@@ -64,9 +76,51 @@ def encode(planes: np.ndarray, suffix: str, description: str = "") -> memoryview
     return content.data
 
 
-def _from_opencv(content: bytes) -> Stored:
+def _check_size(shape: tuple[int, ...], channels: int) -> None:
+    if not 0 < math.prod(shape) <= MAX_PIXELS * min(channels, 3):
+        raise ValueError("it is empty, or over 2^30 pixels or three times as many values")
+    if channels > MAX_CHANNELS:
+        raise ValueError(f"it has {channels} channels, over the limit of {MAX_CHANNELS}")
+
+
+def _band_axis(shape: tuple[int, ...]) -> int:
+    """Arrays come with the bands first or last: it is the shorter of the two."""
+    if len(shape) != 3 or shape[0] == shape[2]:
+        raise ValueError(f"its shape {shape} is not plainly (H, W, bands) or (bands, H, W)")
+    axis = 0 if shape[0] < shape[2] else 2
+    _check_size(shape, shape[axis])
+    return axis
+
+
+def _from_numpy(path: Path) -> Stored:
+    array = np.lib.format.open_memmap(path, "r")  # never unpickles, and reads only the header
+    if array.ndim == 2:
+        _check_size(array.shape, 1)
+        return Stored(np.array(array))
+    return Stored(np.moveaxis(array, _band_axis(array.shape), 2).copy("K").view(np.ndarray))
+
+
+def _from_bands(folder: Path) -> Stored:
+    if not (files := band_files(folder)):
+        raise ValueError(
+            f"cannot read {folder}: a folder of bands holds {LEAST_BANDS} or more numbered grey "
+            "PNG files of one size"
+        )
+    bands = [decode(files[0]).values]
+    try:
+        _check_size((len(files), *bands[0].shape), len(files))
+    except ValueError as error:
+        raise ValueError(f"cannot read {folder} as a folder of bands: {error}") from None
+    for file in files[1:]:
+        bands.append(decode(file).values)
+        if bands[-1].dtype != bands[0].dtype:
+            raise ValueError(f"cannot read {folder}: {file.name} differs in its bit depth")
+    return Stored(np.stack([band[..., 0] for band in bands]).transpose(1, 2, 0))
+
+
+def _from_opencv(path: Path) -> Stored:
     values, kinds, blobs = cv2.imdecodeWithMetadata(
-        np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED
+        np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED
     )
     if values is None:
         raise ValueError("it is damaged, or not an image")
@@ -81,20 +135,25 @@ def _from_opencv(content: bytes) -> Stored:
     )
 
 
-def _from_tiff(content: bytes) -> Stored:
+def _from_tiff(path: Path) -> Stored:
     """OpenCV misreads deep planar files, and tifffile has no LZW, JPEG or palettes of its own."""
-    with tifffile.TiffFile(io.BytesIO(content)) as tiff:
+    with tifffile.TiffFile(path) as tiff:
         page = tiff.pages.first
         turn, planar = int(page.tags.valueof("Orientation", 1)), page.axes[0] == "S"
-        if page.imagewidth * page.imagelength > 2**30:
-            raise ValueError("it is over 2^30 pixels")
-        plain = page.photometric in (tifffile.PHOTOMETRIC.RGB, tifffile.PHOTOMETRIC.MINISBLACK)
+        grey = page.photometric == tifffile.PHOTOMETRIC.MINISBLACK
+        alphas = sum(kind != tifffile.EXTRASAMPLE.UNSPECIFIED for kind in page.extrasamples)
+        channels = page.samplesperpixel - alphas if grey else 3
+        _check_size((page.imagelength, page.imagewidth, channels), channels)
+        stack = [p for p in tiff.pages if p.shape == page.shape] if grey and page.ndim == 2 else []
+        if len(stack) > 1:  # a page a band, or tifffile's way with (H, W, bands)
+            axis = _band_axis((len(stack), *page.shape))
+            return Stored(np.moveaxis(np.stack([p.asarray() for p in stack]), axis, 2), turn)
+        plain = grey or page.photometric == tifffile.PHOTOMETRIC.RGB
         codecs = page.compression in tifffile.TIFF.DECOMPRESSORS and page.predictor in (1, 2)
-        if (plain and codecs and page.bitspersample % 8 == 0) or (
-            planar and page.bitspersample > 8
-        ):
+        beyond_opencv = (planar and page.bitspersample > 8) or (grey and channels > 1)
+        if (plain and codecs and page.bitspersample % 8 == 0) or beyond_opencv:
             values = np.moveaxis(page.asarray(), 0, -1) if planar else page.asarray()
         else:  # OpenCV turns a TIFF upright whatever it is told, so turn it back
-            turned = np.atleast_3d(_from_opencv(content).values)
+            turned = np.atleast_3d(_from_opencv(path).values)
             values = Stored(turned, {6: 8, 8: 6}.get(turn, turn)).upright()
-        return Stored(values, turn, page.description)
+        return Stored(np.atleast_3d(values)[..., :channels], turn, page.description)

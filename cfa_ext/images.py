@@ -1,7 +1,10 @@
 """Pictures and mosaics as tensors of linear light."""
 
 import functools
+import re
+from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,42 +12,68 @@ from torch import Tensor
 
 from cfa_ext import image_files
 from cfa_ext.files import StrPath, write_atomically
-from cfa_ext.image_files import LOSSY, SUFFIXES, TIFF
+from cfa_ext.optics import MAX_CHANNELS
 from cfa_ext.pattern import Pattern
 from cfa_ext.ranges import check_range
+from cfa_ext.sources import LOSSY, NUMPY, SUFFIXES, TIFF
 
 SIGNATURE = "cfa_ext"  # starts the description of each file that a command writes
-TILE_NOTE = f"{SIGNATURE} tile "
+FLOATS = *TIFF, NUMPY
+
+
+class Origin(NamedTuple):
+    """What a mosaic's file records: its tile, and a digest of its filters."""
+
+    tile: Pattern | None = None
+    filters: str | None = None
+
+    def note(self) -> str:
+        return f"{SIGNATURE} tile {self.tile}" + (
+            f" filters {self.filters}" if self.filters else ""
+        )
+
+    @classmethod
+    def parse(cls, note: str) -> "Origin":
+        parts = re.fullmatch(rf"{SIGNATURE} tile (\S+)(?: filters (\w+))?", note)
+        return cls(Pattern.parse(parts[1], known=parts[1]), parts[2]) if parts else cls()
 
 
 def read_image(path: StrPath, encoding: str | None = None) -> Tensor:
-    """Float32 (C,H,W) in linear light: three channels for colour, one for a mosaic.
+    """Float32 (C,H,W) in linear light: three channels for colour, one for a mosaic, or the bands.
 
     By default an 8-bit colour file is sRGB and is decoded; any other is linear. Alpha is dropped.
     Colour pictures follow their EXIF rotation; a one-channel file never does, as that would
     change a mosaic's tile.
     """
     stored = image_files.decode(Path(path))
-    colour = stored.values.shape[2] > 1
-    encoding = _resolve(encoding, colour and stored.values.dtype == np.uint8)
-    return _to_light(stored.upright() if colour else stored.values, encoding)
+    channels = stored.values.shape[2]
+    encoding = _resolve(encoding, channels == 3 and stored.values.dtype == np.uint8)
+    return _to_light(stored.upright() if channels > 1 else stored.values, encoding)
 
 
-def read_scene(path: StrPath, encoding: str | None = None) -> tuple[Tensor, str]:
-    """A picture as a scene (3,H,W), grey ones too, and the encoding that it was read in."""
+def read_scene(
+    path: StrPath, encoding: str | None = None, channels: int | None = None
+) -> tuple[Tensor, str]:
+    """A picture as a scene, where grey has three channels, and the encoding taken."""
     stored = image_files.decode(Path(path))
-    encoding = _resolve(encoding, stored.values.dtype == np.uint8)
-    return _to_light(stored.upright(), encoding).expand(3, -1, -1), encoding
+    found = stored.values.shape[2] if stored.values.shape[2] > 1 else 3
+    if channels and found != channels:
+        raise ValueError(f"{path} has {found} channels, and the filters are for {channels}")
+    encoding = _resolve(encoding, found == 3 and stored.values.dtype == np.uint8)
+    return _to_light(stored.upright(), encoding).expand(found, -1, -1), encoding
 
 
-def read_mosaic(path: StrPath) -> tuple[Tensor, Pattern | None]:
-    """A mosaic (1,H,W), and its tile if the file records one."""
+def describe_encodings(counts: Counter[str]) -> str:
+    names = {"srgb": "sRGB", "linear": "linear"}
+    return " and ".join(f"{count} read as {names[name]}" for name, count in sorted(counts.items()))
+
+
+def read_mosaic(path: StrPath) -> tuple[Tensor, Origin]:
     stored = image_files.decode(Path(path))
-    values, note = stored.values, stored.description
+    values = stored.values
     if values.shape[2] > 1 and (values != values[..., :1]).any():  # editors save grey as three
         raise ValueError(f"{path} is a colour picture, not a mosaic; `cfa capture` makes one of it")
-    tile = Pattern.parse(note.removeprefix(TILE_NOTE)) if note.startswith(TILE_NOTE) else None
-    return _to_light(values[..., :1], "linear"), tile
+    return _to_light(values[..., :1], "linear"), Origin.parse(stored.description)
 
 
 def write_image(
@@ -52,32 +81,34 @@ def write_image(
 ) -> None:
     """Write linear light (C,H,W), so that `read_image` gives it back.
 
-    Colour is by default 8-bit sRGB. Mosaics, and colour with `encoding="linear"`, are 16 bits in a
-    PNG and float32 in a TIFF. Integers are clipped to [0, 1] and rounded. A mosaic's `pattern` is
-    recorded for `cfa reconstruct`.
+    Colour is by default 8-bit sRGB. Anything else, and colour with `encoding="linear"`, is 16 bits
+    in a PNG, and float32 in a TIFF or `.npy`. Integers are clipped to [0, 1] and rounded. A
+    mosaic's `pattern` is recorded for `cfa reconstruct`.
     """
-    write(path, image, encoding, "" if pattern is None else f"{TILE_NOTE}{Pattern.parse(pattern)}")
+    image = image.detach().cpu()
+    image = image[0] if image.dim() == 4 and len(image) == 1 else image
+    if image.dim() != 3 or not image.numel() or len(image) > MAX_CHANNELS:
+        raise ValueError(f"an image has shape (C, H, W), not {tuple(image.shape)}")
+    if not image.is_floating_point():
+        raise ValueError(f"an image holds floats from 0 to 1, not {image.dtype}")
+    check_range(image.min().item(), image.max().item(), "image")
+    write(path, image, encoding, "" if pattern is None else Origin(Pattern.parse(pattern)).note())
 
 
 def write(path: StrPath, image: Tensor, encoding: str | None, description: str = SIGNATURE) -> None:
-    image = image.detach().cpu()
-    image = image[0] if image.dim() == 4 and len(image) == 1 else image
-    if image.dim() != 3 or len(image) not in (1, 3) or not image.numel():
-        raise ValueError(f"an image has shape (1, H, W) or (3, H, W), not {tuple(image.shape)}")
-    if not image.is_floating_point():
-        raise ValueError(f"an image holds floats from 0 to 1, not {image.dtype}")
     planes = image.float().numpy()  # NumPy, because torch's threads may be busy with the next frame
-    check_range(float(planes.min()), float(planes.max()), "image")
-    encoding = _resolve(encoding, len(planes) == 3)
-    suffix = check_suffix(path, encoding)
-    levels = (
-        to_srgb(planes)
-        if encoding == "srgb"
-        else planes
-        if suffix in TIFF
-        else sixteen_bits(planes)
-    )
-    write_atomically(path, image_files.encode(levels, suffix, description))
+    encoding = _resolve(encoding, default_encoding(path, len(planes)) == "srgb")
+    suffix = check_suffix(path, encoding, len(planes))
+    if encoding == "srgb":
+        planes = to_srgb(planes)
+    elif suffix not in FLOATS:
+        planes = sixteen_bits(planes)
+    write_atomically(path, image_files.encode(planes, suffix, description))
+
+
+def default_encoding(path: StrPath, channels: int) -> str:
+    """For writing."""
+    return "srgb" if channels == 3 and Path(path).suffix.lower() != NUMPY else "linear"
 
 
 def is_signed(path: Path) -> bool:
@@ -86,12 +117,17 @@ def is_signed(path: Path) -> bool:
         return SIGNATURE.encode() in file.read(1024)
 
 
-def check_suffix(path: StrPath, encoding: str) -> str:
+def check_suffix(path: StrPath, encoding: str, channels: int) -> str:
     suffix = Path(path).suffix.lower()
     if suffix not in SUFFIXES:
         raise ValueError(f"cannot write {path}: the suffix must be one of {', '.join(SUFFIXES)}")
     if suffix in LOSSY and encoding == "linear":
         raise ValueError(f"cannot write {path}: JPEG cannot hold a mosaic or linear light")
+    if suffix not in FLOATS and channels not in (1, 3):
+        raise ValueError(
+            f"cannot write {path}: it takes shape (1, H, W) or (3, H, W), and {channels} channels "
+            "need a .tif or .npy"
+        )
     return suffix
 
 

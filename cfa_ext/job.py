@@ -1,13 +1,15 @@
 """What a recipe works on: a camera, and the patches that it sees."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from cfa_ext.camera import Camera
 from cfa_ext.data import ImageSet
+from cfa_ext.ranks import Ranks
 from cfa_ext.settings import Settings
 
 
@@ -18,37 +20,40 @@ class Job:
     settings: Settings
     camera: Camera
     pictures: ImageSet
+    ranks: Ranks = field(default_factory=Ranks)
 
     @property
     def device(self) -> torch.device:
         return self.camera.sensor.logits.device
 
     @property
-    def resident(self) -> bool:
-        return self.pictures.pixels.device == self.device
+    def capturable(self) -> bool:
+        """Whether a step can do without the host."""
+        return self.pictures.pixels.device == self.device and self.ranks.count == 1
+
+    def batch_size(self, default: int) -> int:
+        """Over all ranks, which get equal parts."""
+        return math.ceil((self.settings.batch or default) / self.ranks.count) * self.ranks.count
+
+    def own_part(self, batch: Tensor) -> Tensor:
+        return batch if self.ranks.count == 1 else batch[self.ranks.rank :: self.ranks.count]
 
     def cut(self, step: Tensor | int, count: int, blocks: int = 3) -> tuple[Tensor, Tensor]:
         """Patches of blocks x blocks, and their noisy light. Negative steps are for set-up."""
         settings, (height, width) = self.settings, self.camera.decoder.block
         shape = count, blocks * height, blocks * width
-        filters, jitter = self.camera.sensor.filters, float(settings.augment)
-        return self.pictures.cut(filters, step, settings.seed, shape, settings.noise, jitter)
+        sensor, jitter = self.camera.sensor, float(settings.augment)
+        return self.pictures.cut(sensor, step, settings.seed, shape, settings.noise, jitter)
 
-    def errors(
-        self,
-        decode: Callable[[Tensor], Tensor],
-        step: Tensor,
-        alpha: Tensor,
-        count: int,
-        blocks: int = 3,
-    ) -> Tensor:
-        """Sensor, then decoder, less the scene."""
-        scene, light = self.cut(step, count, blocks)
-        self.camera.sensor.alpha = alpha
-        return decode(self.camera.sensor.select(light)) - self.camera.decoder.crop(scene)
+    def errors(self, step: Tensor, alpha: Tensor, default_size: int) -> Tensor:
+        """Sensor, then decoder, less the target, on this rank's part of the step's batch."""
+        scene, light = map(self.own_part, self.cut(step, self.batch_size(default_size)))
+        camera = self.camera
+        camera.sensor.alpha = alpha
+        return camera.decoder(camera.sensor.select(light)) - camera.target(scene)
 
     def examples(self, batches: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Windows of mosaic through the hard tile, and their central blocks of scene."""
+        """Windows of mosaic through the hard tile, and the targets of their central blocks."""
         for index in range(batches):
             scene, light = self.cut(-1 - index, 2048)
-            yield self.camera.sensor.select(light, hard=True), self.camera.decoder.crop(scene)
+            yield self.camera.sensor.select(light, hard=True), self.camera.target(scene)

@@ -13,6 +13,7 @@ from cfa_ext import kernels, store
 from cfa_ext.camera import Camera
 from cfa_ext.decoders import DECODERS, Decoder
 from cfa_ext.files import StrPath
+from cfa_ext.optics import Optics
 from cfa_ext.pattern import Pattern
 from cfa_ext.sensor import Sensor
 
@@ -35,7 +36,8 @@ def load(
         camera = Camera(Sensor(pattern), _authors_decoder(path))
     else:
         camera = _stored_camera(path)
-        if pattern is not None and camera.pattern.shift_to(Pattern.parse(pattern)) != (0, 0):
+        own = camera.pattern
+        if pattern is not None and own.shift_to(Pattern.parse(pattern, own.letters)) != (0, 0):
             raise ValueError(
                 f"{path} has the tile {camera.pattern}; give a shift of it to reconstruct()"
             )
@@ -65,7 +67,7 @@ def shipped_for(tile: Pattern) -> str:
             return name
     raise ValueError(
         f"no shipped model has the tile {tile}: train one with "
-        f"`cfa train DATA --pattern {tile} --out RUN`, and give --model RUN"
+        f"`cfa train DATA --pattern {tile.spelled()} --out RUN`, and give --model RUN"
     )
 
 
@@ -76,8 +78,7 @@ def lacks_tile(model: StrPath) -> bool:
 def _stored_camera(path: Path) -> Camera:
     header, weights = store.read(path, "model")
     try:
-        sensor = Sensor(header["pattern"])
-        sensor.filters.copy_(torch.tensor([header["filters"][letter] for letter in sensor.letters]))
+        sensor = Sensor(header["pattern"], optics=Optics.from_header(header))
         decoder = _build(header["decoder"], header["options"], weights)
         return Camera(sensor, decoder, dict(header["trained"]))
     except (KeyError, TypeError, ValueError, RuntimeError, AttributeError, IndexError) as error:

@@ -70,13 +70,17 @@ def cut_patches(
     shape: tuple[int, int, int],
     noise: tuple[float, float],
     jitter: float = 0.0,
+    shot: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     """Random flipped patches (N,C,H,W), and their noisy light (N,F,H,W) behind each filter (F,C).
 
     `pixels` is uint16 and holds each picture as (rows, columns, C); a row of `images` is a
     picture's first element, rows and columns. The result depends only on `seed` and `step`.
+    The noise has variance s^2 + shot * light, with each patch's s drawn from the range `noise`.
     """
-    return _native.cut_patches.default(pixels, images, filters, step, seed, shape, *noise, jitter)
+    return _native.cut_patches.default(
+        pixels, images, filters, step, seed, shape, *noise, jitter, shot
+    )
 
 
 def reconstruct(
@@ -93,6 +97,24 @@ def reconstruct(
     """The paper's whole decoder in one kernel, (N,1,H,W) to (N,3,H,W); not differentiable."""
     return _native.reconstruct.default(
         mosaic.detach(), packed, period, shift, scale, offset, normalise, fast, candidate
+    )
+
+
+def reconstruct_conv(
+    mosaic: Tensor,
+    packed: Tensor,
+    period: tuple[int, int],
+    shift: tuple[int, int],
+    scale: float,
+    sizes: tuple[int, int, int, int, int],
+    fast: bool,
+) -> Tensor:
+    """The whole `conv` decoder in one CPU kernel; its twin is `ConvDecoder.forward`.
+
+    `sizes` are the block's height and width, and the outputs, channels and depth.
+    """
+    return _native.reconstruct_conv.default(
+        mosaic.detach(), packed, period, shift, scale, sizes, fast
     )
 
 
@@ -145,7 +167,7 @@ _define(
 )
 _define(
     "cut_patches(Tensor pixels, Tensor images, Tensor filters, Tensor step, int seed, int[] shape,"
-    " float noise_low, float noise_high, float jitter) -> (Tensor, Tensor)",
+    " float noise_low, float noise_high, float jitter, float shot) -> (Tensor, Tensor)",
     lambda pixels, images, filters, step, seed, shape, *_: tuple(
         filters.new_empty(shape[0], count, *shape[1:]) for count in reversed(filters.shape)
     ),
@@ -154,6 +176,11 @@ _define(
     "reconstruct(Tensor mosaic, Tensor packed, int[] period, int[] shift, float scale,"
     " float offset, bool normalise, bool fast, int candidate) -> Tensor",
     lambda mosaic, *_: mosaic.new_empty(mosaic.shape[0], 3, *mosaic.shape[2:]),
+)
+_define(
+    "reconstruct_conv(Tensor mosaic, Tensor packed, int[] period, int[] shift, float scale,"
+    " int[] sizes, bool fast) -> Tensor",
+    lambda mosaic, *rest: mosaic.new_empty(mosaic.shape[0], rest[-2][2], *mosaic.shape[2:]),
 )
 
 

@@ -12,6 +12,9 @@ FILTERS = {
     "G": (0.0, 1 / 3, 0.0),
     "B": (0.0, 0.0, 1 / 3),
     "W": (1 / 3, 1 / 3, 1 / 3),
+    "C": (0.0, 1 / 3, 1 / 3),
+    "M": (1 / 3, 0.0, 1 / 3),
+    "Y": (1 / 3, 1 / 3, 0.0),
 }
 
 NAMES = {
@@ -22,7 +25,21 @@ NAMES = {
     "bggr": "BG/GR",
     "cfz": "GBWW/RGWW/WWWW/WWWW",
     "chakrabarti": "3133033303333303132232330233131233333103303133100323133331333322",
+    "quad": "RRGG/RRGG/GGBB/GGBB",
+    "nona": "RRRGGG/RRRGGG/RRRGGG/GGGBBB/GGGBBB/GGGBBB",
+    "xtrans": "GGRGGB/GGBGGR/BRGRBG/GGBGGR/GGRGGB/RBGBRG",
+    "kodak-rgbw": "WBWG/BWGW/WGWR/GWRW",
+    "rccb": "RW/WB",
+    "rccc": "RW/WW",
+    "ryyb": "RY/YB",
+    "cygm": "GM/YC",
 }
+MEANINGS_OF_C = {"CYAN": "C", "CLEAR": "W"}
+
+
+def check_size(size: tuple[int, int]) -> None:
+    if not all(1 <= side <= MAX_SIDE for side in size):
+        raise ValueError(f"a tile's sides must be at least 1 and at most {MAX_SIDE}")
 
 
 @dataclass(frozen=True)
@@ -36,35 +53,41 @@ class Pattern:
     rows: tuple[str, ...]
 
     @classmethod
-    def parse(cls, tile: "str | Pattern") -> "Pattern":
-        """A name, rows of letters such as `GB/RG`, or the 64 digits of the paper's code."""
+    def parse(cls, tile: "str | Pattern", known: str = "") -> "Pattern":
+        """A name, rows of letters such as `GB/RG`, or the 64 digits of the paper's code.
+
+        `known` are letters whose meaning is settled, such as those of a user's filters.
+        """
         if isinstance(tile, Pattern):
             return tile
-        name = "".join(tile.split()).lower()
-        if name in NAMES:
-            tile = name = NAMES[name]
-        if re.fullmatch("[0-3]{64}", name):
-            tile = "/".join(re.findall(".{8}", name.translate(str.maketrans("0123", "RGBW"))))
-        tile = tile if "/" in tile else "/".join(filter(str.strip, tile.splitlines()))
-        words = tile.upper().split()
-        # Without slashes, spaces part rows ("GB RG") unless they part single letters ("R G B").
-        spaced_rows = "/" not in tile and any(len(word) > 1 for word in words)
-        rows = tuple(words if spaced_rows else "".join(words).strip("/").split("/"))
-        if not all(rows) or set("".join(rows)) - set(FILTERS):
+        text, _, meaning = tile.upper().partition(":")
+        rows, meaning = _rows(text), meaning.strip()
+        used, letters = set("".join(rows)), dict.fromkeys([*FILTERS, *known])
+        if not all(rows) or used - set(letters) or (meaning and meaning not in MEANINGS_OF_C):
             raise ValueError(
-                f"cannot read the tile {tile!r}: give rows of the letters {', '.join(FILTERS)}, "
+                f"cannot read the tile {tile!r}: give rows of the letters {', '.join(letters)}, "
                 f"such as GB/RG, or one of {', '.join(NAMES)}"
             )
         if len(set(map(len, rows))) > 1:
             raise ValueError(f"the rows of the tile {tile!r} differ in length")
-        if len(rows) == 1 and len(rows[0]) == 4 and "/" not in tile:
+        if len(rows) == 1 and len(rows[0]) == 4 and "/" not in text:
             row = rows[0]
             raise ValueError(
                 f"{row} is ambiguous: write {row[:2]}/{row[2:]} for 2x2, or {row}/ for one row"
             )
-        if max(len(rows), len(rows[0])) > MAX_SIDE:
-            raise ValueError(f"a tile's sides can be at most {MAX_SIDE}")
-        return cls(rows)
+        check_size((len(rows), len(rows[0])))
+        pattern = cls(tuple(row.replace("C", MEANINGS_OF_C.get(meaning, "C")) for row in rows))
+        if not meaning and pattern.spelled(known) != str(pattern):
+            raise ValueError(
+                f"C in {pattern} could be cyan or clear: write {pattern}:cyan, or "
+                f"{str(pattern).replace('C', 'W')} for clear"
+            )
+        return pattern
+
+    def spelled(self, known: str = "") -> str:
+        """As it must be typed. Only beside M or Y, or beside W for clear, is C plainly cyan."""
+        doubt = "C" in self.letters and "C" not in known and not set(self.letters) & set("MYW")
+        return f"{self}:cyan" if doubt else str(self)
 
     def __str__(self) -> str:
         text = "/".join(self.rows)
@@ -77,7 +100,8 @@ class Pattern:
     @property
     def letters(self) -> str:
         """The filters in use."""
-        return "".join(letter for letter in FILTERS if letter in str(self))
+        used = "".join(self.rows)
+        return "".join(letter for letter in dict.fromkeys([*FILTERS, *used]) if letter in used)
 
     def shift_to(self, other: "Pattern") -> tuple[int, int]:
         """The site of this tile at which a mosaic that starts with `other` starts."""
@@ -100,3 +124,17 @@ class Pattern:
             ):
                 return top, left
         return None
+
+
+def _rows(text: str) -> tuple[str, ...]:
+    squeezed = "".join(text.split())
+    names = {name.replace("-", ""): rows for name, rows in NAMES.items()}
+    if named := names.get(re.sub("[-_]", "", squeezed.lower())):
+        text = squeezed = named
+    if re.fullmatch("[0-3]{64}", squeezed):
+        return tuple(re.findall(".{8}", squeezed.translate(str.maketrans("0123", "RGBW"))))
+    text = text if "/" in text else "/".join(filter(str.strip, text.splitlines()))
+    words = text.split()
+    # Without slashes, spaces part rows ("GB RG") unless they part single letters ("R G B").
+    spaced_rows = "/" not in text and any(len(word) > 1 for word in words)
+    return tuple(words if spaced_rows else "".join(words).strip("/").split("/"))

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from cfa_ext import closed_form, kernels
 from cfa_ext.decoders import ConvDecoder, Decoder, LinearDecoder, PaperDecoder
 from cfa_ext.decoders.base import to_blocks, windows
-from cfa_ext.decoders.conv import Convolution
 from cfa_ext.design import LinearError
 from cfa_ext.job import Job
 from cfa_ext.settings import DEFAULT_MINUTES
@@ -26,7 +25,7 @@ Optimise = Callable[[], list[torch.optim.Optimizer]]
 def paper(job: Job) -> Iterator[Stage]:
     """Section 4 of the paper. A smaller budget stops the schedule early; it does not hurry it."""
     camera, settings = job.camera, job.settings
-    decoder = camera.decoder = PaperDecoder(camera.decoder.block).to(job.device)
+    camera.decoder = PaperDecoder(**camera.decoder.options).to(job.device)
     named = [(name, p) for name, p in camera.named_parameters() if p.requires_grad]
     groups = [
         {"params": [p for name, p in named if name.endswith("bias") == bias], "lr": rate}
@@ -35,44 +34,41 @@ def paper(job: Job) -> Iterator[Stage]:
     yield Stage(
         "fit" if settings.tile else "joint",
         [torch.optim.SGD(groups, momentum=0.9, fused=True)],
-        lambda step, alpha: (
-            job.errors(decoder, step, alpha, 128).square().sum((1, 2, 3)).mean() / 2
-        ),
+        lambda step, alpha: job.errors(step, alpha, 128).square().sum((1, 2, 3)).mean() / 2,
         lambda step, _: (1.0 if step < 1_500_000 else 0.1, 1 + (2.5e-5 * step) ** 2),
         settings.steps or (1_600_000 if settings.tile else 1_500_000),
         60 * (settings.minutes or math.inf),
-        capturable=job.resident,
+        capturable=job.capturable,
     )
 
 
 def fast(job: Job) -> Iterator[Stage]:
     """Design the tile in closed form, refine it jointly with the decoder, then fit to it."""
     camera, settings = job.camera, job.settings
-    logits = camera.sensor.logits
+    sensor = camera.sensor
     steps: float = settings.steps or math.inf
     seconds = math.inf if settings.steps else 60 * (settings.minutes or DEFAULT_MINUTES)
     if not settings.tile:
         yield from _design(job, seconds / 4)
     if settings.decoder == "linear":
-        camera.decoder = _least_squares(job, LinearDecoder(camera.decoder.block).to(job.device))
+        camera.decoder = _least_squares(job, LinearDecoder(**camera.decoder.options).to(job.device))
         return
 
     optimise, loss = (_start_paper if settings.decoder == "paper" else _start_conv)(job)
-    capturable = job.resident and settings.decoder == "paper"  # Muon reads its rate on the host
+    capturable = job.capturable and settings.decoder == "paper"  # Muon reads its rate on the host
     if not settings.tile:
-        with torch.no_grad():  # with alpha at 5, a site starts 98% committed
-            logits.copy_(logits == logits.amax(0))
+        sensor.commit(sensor.choice())  # with alpha at 5, a site starts 98% committed
         joint_steps = math.ceil(min(JOINT_STEPS, steps / 5))
         yield Stage(
             "joint",
-            [*optimise(), _adam((2e-3, [logits]))],
+            [*optimise(), _adam((2e-3, [sensor.logits]))],
             loss,
             lambda _, done: (min(1, 0.02 + 10 * done), 5 * 8**done),
             joint_steps,
             0.4 * seconds,
             capturable,
         )
-        logits.requires_grad_(False)
+        sensor.freeze()
         steps -= joint_steps
     yield Stage("fit", optimise(), loss, _rise_hold_fall, steps, seconds, capturable)
     if isinstance(camera.decoder, WhitenedDecoder):
@@ -89,18 +85,18 @@ def _design(job: Job, deadline: float) -> Iterator[Stage]:
 
     def judge(blocks: int) -> LinearError:
         scenes, _ = job.cut(-1000, 18_000, blocks)
-        return LinearError(scenes, block, sum(job.settings.noise) / 2)
+        return LinearError(scenes, sensor, block, sum(job.settings.noise) / 2)
 
     def soft_error(_: Tensor, alpha: Tensor) -> Tensor:
         sensor.alpha = alpha
-        return narrow(sensor, alpha)
+        return narrow()
 
     stage = functools.partial(Stage, capturable=False, has_decoder=False)
     narrow, optimisers = judge(2), [_adam((0.05, [sensor.logits]))]
     yield stage("anneal", optimisers, soft_error, lambda _, done: (1, 30**done), 120, deadline / 2)
     # Annealing commits all sites at once, and leaves single swaps that still gain.
     wide, sensor.alpha = judge(3), math.inf
-    yield stage("swap", [], lambda *_: wide.sweep(sensor), lambda *_: (1, 1), 6, deadline)
+    yield stage("swap", [], lambda *_: wide.sweep(), lambda *_: (1, 1), 6, deadline)
 
 
 def _adam(*groups: tuple[float, Iterable[Tensor]]) -> torch.optim.Optimizer:
@@ -114,36 +110,50 @@ def _root_error(error: Tensor) -> Tensor:
 
 
 def _start_paper(job: Job) -> tuple[Optimise, Loss]:
-    decoder = job.camera.decoder = WhitenedDecoder(job.camera.decoder.block, job.examples(15))
+    decoder = job.camera.decoder = WhitenedDecoder(job.camera.decoder, job.examples(15))
 
     proposing = [*decoder.products.parameters(), *decoder.mix.parameters()]
     gating = [p for name, p in decoder.named_parameters() if name.startswith(("conv", "gates"))]
     return (
         lambda: [_adam((2e-4, proposing), (4e-3, gating))],
-        lambda step, alpha: _root_error(job.errors(decoder, step, alpha, 256)),
+        lambda step, alpha: _root_error(job.errors(step, alpha, 256)),
     )
 
 
 def _start_conv(job: Job) -> tuple[Optimise, Loss]:
-    decoder = ConvDecoder(job.camera.decoder.block).to(job.device)
+    camera, sensor, block = job.camera, job.camera.sensor, job.camera.decoder.block
+    outputs = sensor.optics.outputs
+    # The decoder predicts readings from its estimate, so it needs responses to the target.
+    back = torch.eye(outputs) if sensor.projection is None else sensor.projection.cpu().pinverse()
+    back = back.to(job.device)
+    strongest = (sensor.filters @ back).abs().max().item()
+    decoder = ConvDecoder(block, outputs=outputs, strongest=strongest, clips=sensor.clips)
+    camera.decoder = decoder.to(job.device)
     _least_squares(job, decoder.linear)
-    sensor = job.camera.sensor
-    repeats = (block // period for block, period in zip(decoder.block, sensor.period, strict=True))
-    decoder.responses.copy_(sensor.responses().repeat(1, *repeats))
-    job.camera.decoder = decoder
-    layers = [layer for layer in decoder.modules() if isinstance(layer, Convolution)]
-    decode = functools.partial(decoder, dtype=kernels.short_float(job.device))
+    repeats = (side // period for side, period in zip(block, sensor.period, strict=True))
+    responses = torch.einsum("chw,co->ohw", sensor.responses(), back)
+    decoder.responses.copy_(responses.repeat(1, *repeats))
+    short, size = kernels.short_float(job.device), job.batch_size(16)
+    # Without noise a flat patch teaches nothing, so the hardest third of a larger batch serves.
+    pool = 1 if any(job.settings.noise) or sensor.optics.shot else 3
 
     def optimise() -> list[torch.optim.Optimizer]:
-        weights, rate = [layer.weight for layer in layers], 2e-3
+        weights, rate = [layer.weight for layer in decoder.layers], 2e-3
         muon = torch.optim.Muon(
             weights, rate, weight_decay=0.03, momentum=0.92, adjust_lr_fn="match_rms_adamw"
         )
-        return [muon, _adam((rate / 2, [layer.bias for layer in layers]))]
+        return [muon, _adam((rate / 2, [layer.bias for layer in decoder.layers]))]
 
-    return optimise, lambda step, alpha: _root_error(
-        job.errors(decode, step, alpha, 16, decoder.training_blocks)
-    )
+    def loss(step: Tensor, alpha: Tensor) -> Tensor:
+        scene, light = job.cut(step, pool * size, decoder.training_blocks(block))
+        sensor.alpha = alpha
+        s, target = sensor.select(light), camera.target(scene)
+        if pool > 1:
+            hard = (decoder.linear(s.detach()) - target).square().mean((1, 2, 3)).topk(size).indices
+            s, target = s[hard], target[hard]
+        return _root_error(decoder(job.own_part(s), short) - job.own_part(target))
+
+    return optimise, loss
 
 
 def _least_squares(job: Job, decoder: LinearDecoder) -> Decoder:

@@ -112,6 +112,7 @@ def cut_patches(
     shape: tuple[int, int, int],
     noise: tuple[float, float],
     jitter: float = 0.0,
+    shot: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     batch, height, width = shape
     channels = filters.shape[1]
@@ -131,9 +132,9 @@ def cut_patches(
     scene = (pixels.view(torch.int16)[at].int() & 0xFFFF) / 65535
 
     if jitter:
-        gain = torch.exp(
-            -jitter * (1.5 * _uniform(key, 6) + 0.7 * _uniform(key, 8 + count(channels, 1)))
-        )
+        at = 2 * count(channels, 1) / max(channels - 1, 1)
+        balance = sum((1 - (at - i).abs()).relu() * _uniform(key, 8 + i) for i in range(3))
+        gain = torch.exp(-jitter * (1.5 * _uniform(key, 6) + 0.7 * balance))
         extra = jitter * (_uniform(key, 7) - 0.7) * (scene - scene.mean(1, keepdim=True))
         scene = (gain * (scene + extra)).clamp(0, 1)
 
@@ -143,4 +144,4 @@ def cut_patches(
     radius = torch.sqrt(-2 * torch.log(_uniform(noise_key, 2 * element)))
     gaussian = radius * torch.sin(math.pi * (_uniform(noise_key, 2 * element + 1) - 0.5))
     sigma = noise[0] + (noise[1] - noise[0]) * _uniform(key, 4)
-    return scene, (light + sigma * gaussian).clamp(0, 1)
+    return scene, (light + (sigma**2 + shot * light.relu()).sqrt() * gaussian).clamp(0, 1)

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from cfa_ext import image_files, images, scores
 from cfa_ext.files import write_atomically
-from cfa_ext.pattern import FILTERS
+from cfa_ext.optics import Optics
+from cfa_ext.pattern import Pattern
 
 CROPS = 5
 
@@ -22,6 +23,7 @@ def write_report(
     path: Path,
     title: str,
     about: str,
+    optics: Optics,
     tiles: dict[str, str],
     results: Sequence[dict[str, Any]],
     crops: Sequence[dict[str, Any]],
@@ -34,9 +36,13 @@ def write_report(
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    filters = dict(optics.filters)
+    for tile in tiles.values():
+        filters |= optics.for_tile(Pattern.parse(tile, known=tile)).filters
     page = environment.get_template("report.html").render(
         title=title,
         about=about,
+        optics=None if optics.is_ideal else optics.describe(),
         results=results,
         crops=crops,
         tiles=tiles,
@@ -44,7 +50,7 @@ def write_report(
         verdicts=verdicts,
         against_noise=_against_noise(results),
         curves=_curves(history),
-        colours={letter: _colour(response) for letter, response in FILTERS.items()},
+        colours={letter: _colour(response) for letter, response in filters.items()},
     )
     write_atomically(path, page.encode(errors="replace"))
 
@@ -64,7 +70,11 @@ def hardest_crops(
         top, left = (scores.BORDER + scores.PATCH * i for i in (row, column))
         patch = ..., slice(top, top + scores.PATCH), slice(left, left + scores.PATCH)
         cells: list[dict[str, Any]] = [
-            {"name": "scene", "picture": _png(scene[patch]), "psnr": None}
+            {
+                "name": "scene",
+                "picture": _png(trials[0].camera.sensor.target(scene[patch])),
+                "psnr": None,
+            }
         ]
         for trial in trials:
             estimate = scores.simulate(
@@ -80,8 +90,20 @@ def _uri(kind: str, content: bytes | memoryview) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 
+def _as_rgb(planes: Tensor) -> Tensor:
+    """A spectrum is shown by the means of its thirds, of which the last is red."""
+    if len(planes) == 3:
+        return planes
+    thirds = (
+        planes.repeat_interleave(3, 0).unflatten(0, (3, -1))
+        if len(planes) < 3
+        else planes.tensor_split(3)
+    )
+    return torch.stack([third.mean(0) for third in thirds]).flip(0)
+
+
 def _png(image: Tensor) -> str:
-    return _uri("png", image_files.encode(images.to_srgb(image.cpu().numpy()), ".png"))
+    return _uri("png", image_files.encode(images.to_srgb(_as_rgb(image.cpu()).numpy()), ".png"))
 
 
 def _svg(figure: Figure) -> str:
@@ -94,7 +116,8 @@ def _svg(figure: Figure) -> str:
 
 
 def _colour(response: Sequence[float]) -> str:
-    return "#" + "".join(f"{round(50 + 195 * r / max(response)):02x}" for r in response)
+    rgb = _as_rgb(torch.tensor(response)).tolist()
+    return "#" + "".join(f"{round(50 + 195 * r / max(*rgb, 1e-9)):02x}" for r in rgb)
 
 
 def _while_learning(history: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -1,6 +1,6 @@
 """`cfa train`: a run folder, from the user's pictures to the model, its history and its report."""
 
-import functools
+import json
 import warnings
 from pathlib import Path
 
@@ -8,22 +8,24 @@ import torch
 
 from cfa_ext import report, scores, store, terminal
 from cfa_ext.camera import Camera
-from cfa_ext.data import ImageSet, describe_encodings, find_images, read_scenes
-from cfa_ext.files import prepare_folder, write_json
-from cfa_ext.loading import MODEL_FILE
-from cfa_ext.settings import Settings
+from cfa_ext.data import ImageSet
+from cfa_ext.files import prepare_folder, remove_partials, write_json
+from cfa_ext.loading import MODEL_FILE, load
+from cfa_ext.ranks import Ranks
+from cfa_ext.scenes import read_scenes
+from cfa_ext.settings import Settings, first_difference
+from cfa_ext.sources import find_images
 from cfa_ext.train import Trainer, blank_camera, patch_size
 
-CHECKPOINT_FILE = "checkpoint.safetensors"
-HISTORY_FILE = "history.json"
-REPORT_PIXELS = 8_000_000  # the report scores about this much, so that it stays quick
+CHECKPOINT_FILE, HISTORY_FILE, REPORT_FILE = "checkpoint.safetensors", "history.json", "report.html"
+REPORT_VALUES = 24_000_000  # the report scores about this much, so that it stays quick
 
 
 def read_pictures(
-    paths: list[Path], encoding: str | None, least: tuple[int, int], role: str
+    paths: list[Path], settings: Settings, least: tuple[int, int], memory: float, role: str
 ) -> ImageSet:
-    pictures = ImageSet.read(paths, encoding, least)
-    terminal.say(f"{role} pictures: {describe_encodings(pictures.encodings)}")
+    pictures = ImageSet.read(paths, settings.encoding, least, memory, settings.optics.channels)
+    terminal.say(f"{role} pictures: {pictures.describe()}")
     return pictures
 
 
@@ -32,9 +34,12 @@ def train_in(folder: Path, trainer: Trainer) -> Camera:
     prepare_folder(folder)
     trainer.checkpoint = folder / CHECKPOINT_FILE
     camera = terminal.train_visibly(trainer)
-    write_json(folder / HISTORY_FILE, trainer.at.history)
-    camera.save(folder / MODEL_FILE)
-    trainer.checkpoint.unlink(missing_ok=True)
+    if trainer.ranks.leads:
+        (folder / REPORT_FILE).unlink(missing_ok=True)  # it is of the run that this one replaces
+        write_json(folder / HISTORY_FILE, trainer.at.history)
+        camera.save(folder / MODEL_FILE)
+        remove_partials(folder)
+        trainer.checkpoint.unlink(missing_ok=True)
     if trainer.stop:  # it came after the last step
         raise KeyboardInterrupt
     return camera
@@ -48,42 +53,64 @@ def train(
     device: torch.device,
     resume: bool,
     overwrite: bool,
+    memory: float,
+    ranks: Ranks,
 ) -> None:
-    checkpoint, model = out / CHECKPOINT_FILE, out / MODEL_FILE
+    finished = _is_finished(out, settings, resume, overwrite)
+    if finished and (out / REPORT_FILE).exists():
+        return terminal.say(f"{out} is finished; there is nothing to resume")
+    blank_camera(settings)  # refuses a hopeless tile before the pictures are read
+    paths, held_out = _split(find_images(data, True), find_images(val, True) if val else [])
+    prepare_folder(out)
+    terminal.show_optics(settings.optics)
+    least = patch_size(settings)
+    pictures = read_pictures(paths, settings, least, memory, "Training")
+    validation = (
+        read_pictures(held_out, settings, least, memory / 4, "Validation") if held_out else None
+    )
+    if not finished:
+        if overwrite and ranks.leads:
+            (out / CHECKPOINT_FILE).unlink(missing_ok=True)
+        ranks.wait()
+        camera = train_in(out, Trainer(settings, pictures, validation, device, ranks=ranks))
+        where = f"{ranks.count} ranks of {device}" if ranks.count > 1 else device
+        terminal.say(
+            f"Tile {camera.pattern}, {camera.trained['steps']} steps on {where}: "
+            f"saved {out / MODEL_FILE}"
+        )
+    if ranks.leads:
+        _report(out, settings, device, validation or pictures, bool(validation))
+
+
+def _is_finished(out: Path, settings: Settings, resume: bool, overwrite: bool) -> bool:
+    """Whether `resume` finds the run done. Raises if the folder's run would be lost or mixed."""
+    checkpoint, model = (out / CHECKPOINT_FILE).exists(), (out / MODEL_FILE).exists()
     if resume and overwrite:
         raise ValueError("give --resume or --overwrite, not both")
-    if resume and model.exists() and not checkpoint.exists():
-        trained = store.read(model, "model")[0]["trained"]
-        for name, value in settings.stored().items():
-            if trained.get(name) != value and (name != "steps" or value):
-                raise ValueError(f"{out} is a finished run with other {name} ({trained.get(name)})")
-        return terminal.say(f"{out} is finished; there is nothing to resume")
-    if not (resume or overwrite) and (checkpoint.exists() or model.exists()):
-        state, advice = (
-            ("an unfinished", "--resume, ") if checkpoint.exists() else ("a finished", "")
-        )
+    if not (resume or overwrite) and (checkpoint or model):
+        state, advice = ("an unfinished", "--resume, ") if checkpoint else ("a finished", "")
         raise FileExistsError(f"{out} holds {state} run: give {advice}another --out or --overwrite")
-    blank_camera(settings)  # refuses a hopeless tile before the pictures are read
-    train_paths, val_paths = _split(find_images(data), find_images(val) if val else [])
-    read = functools.partial(read_pictures, encoding=settings.encoding, least=patch_size(settings))
-    pictures = read(train_paths, role="Training")
-    validation = read(val_paths, role="Validation") if val_paths else None
-    if overwrite:
-        checkpoint.unlink(missing_ok=True)
-    trainer = Trainer(settings, pictures, validation, device)
-    camera = train_in(out, trainer)
-    terminal.say(
-        f"Tile {camera.pattern}, {trainer.at.decoder_steps} steps on {device}: saved {model}"
-    )
+    if checkpoint or not (resume and model):
+        return False
+    trained = store.read(out / MODEL_FILE, "model")[0]["trained"]
+    # A model records the steps that it took, however its budget was given.
+    now = {name: value for name, value in settings.stored().items() if name != "steps" or value}
+    if difference := first_difference(trained, now):
+        raise ValueError(f"{out} is a finished run with {difference}")
+    return True
 
-    paths = (validation or pictures).spread(REPORT_PIXELS, scores.PATCH + 2 * scores.BORDER)
+
+def _report(
+    out: Path, settings: Settings, device: torch.device, pictures: ImageSet, held_out: bool
+) -> None:
+    camera, name = load(out, device), out.resolve().name
+    paths = pictures.spread(REPORT_VALUES // pictures.channels, scores.PATCH + 2 * scores.BORDER)
     source = (
-        "validation pictures" if validation else "training pictures (give --val for held-out ones)"
+        "validation pictures" if held_out else "training pictures (give --val for held-out ones)"
     )
-    trials = [
-        scores.Trial(out.resolve().name, camera, noise) for noise in sorted(set(settings.noise))
-    ]
-    results = scores.evaluate(trials, read_scenes(paths, settings.encoding)) if paths else []
+    trials = [scores.Trial(name, camera, noise) for noise in sorted(set(settings.noise))]
+    scenes = read_scenes(paths, settings.encoding, pictures.channels)
+    results = scores.evaluate(trials, scenes) if paths else []
     about = "The {decoder} decoder, after {steps} steps of the {recipe} recipe.".format(
         **camera.trained
     )
@@ -91,18 +118,17 @@ def train(
         terminal.say(f"Scores on {len(paths)} {source}:")
         terminal.show_scores(results)
         about += f" Scores are on {len(paths)} {source}."
-    crops = report.hardest_crops(trials[-1:], paths, settings.encoding)
-    tiles = {trials[0].name: str(camera.pattern)}
     report.write_report(
-        out / "report.html",
-        f"Run {trials[0].name}",
+        out / REPORT_FILE,
+        f"Run {name}",
         about,
-        tiles,
+        settings.optics,
+        {name: str(camera.pattern)},
         results,
-        crops,
-        trainer.at.history,
+        report.hardest_crops(trials[-1:], paths, settings.encoding),
+        json.loads((out / HISTORY_FILE).read_text()),
     )
-    terminal.say(f"Report: {out / 'report.html'}")
+    terminal.say(f"Report: {out / REPORT_FILE}")
 
 
 def _split(data: list[Path], val: list[Path]) -> tuple[list[Path], list[Path]]:

@@ -40,8 +40,10 @@ class Score:
     pictures: list[float] = field(default_factory=list)
 
     def add(self, estimate: Tensor, scene: Tensor) -> None:
-        squared = (estimate.clamp(0, 1) - scene.to(estimate.device)).square_().mean(0, keepdim=True)
-        squared = squared[:, BORDER:-BORDER, BORDER:-BORDER]
+        squared = estimate.new_zeros(1, *estimate.shape[1:])
+        for plane, wanted in zip(estimate, scene, strict=True):  # one at a time, to spare memory
+            squared += plane.clamp(0, 1).sub_(wanted.to(plane.device)).square_()
+        squared = squared.div_(len(estimate))[:, BORDER:-BORDER, BORDER:-BORDER]
         self.pictures.append(psnr(squared.mean()).item())
         fits = min(squared.shape[1:]) >= PATCH
         self.patches.append(
@@ -90,9 +92,8 @@ def evaluate(
     for index, (scene, encoding) in enumerate(scorable(scenes)):
         encodings[encoding] += 1
         for trial in trials:
-            trial.score.add(
-                simulate(trial.camera, scene, trial.noise, picture_seed(seed, index)), scene
-            )
+            estimate = simulate(trial.camera, scene, trial.noise, picture_seed(seed, index))
+            trial.score.add(estimate, trial.camera.sensor.target(scene))
     protocol = {
         "border": BORDER,
         "patch": PATCH,
@@ -104,6 +105,8 @@ def evaluate(
             "model": t.name,
             "pattern": str(t.camera.pattern),
             "noise": t.noise,
+            "exposure": t.camera.sensor.optics.exposure,
+            "full_well": t.camera.sensor.optics.full_well,
             **t.score.summary(),
             **protocol,
         }

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from cfa_ext import kernels
+from cfa_ext.ranks import Ranks
 
 WARM_UP_STEPS = 3  # before a capture: these create the optimiser's state and cuBLAS's workspace
 
@@ -35,9 +36,11 @@ class Stage:
 class Stepper:
     """Everything that changes between steps lives on the device, so a GPU replays one graph."""
 
-    def __init__(self, stage: Stage, first_step: int, device: torch.device) -> None:
-        self.stage = stage
-        groups = stage.groups
+    def __init__(self, stage: Stage, first_step: int, device: torch.device, ranks: Ranks) -> None:
+        self.stage, groups = stage, stage.groups
+        parameters = [p for group in groups for p in group["params"]]
+        # The other stages have no batch to share out.
+        self.loss = ranks.averaging(stage.loss, parameters) if stage.has_decoder else stage.loss
         self.base = torch.tensor([group["lr"] for group in groups])
         self.knobs = torch.zeros(1 + len(groups), device=device)  # alpha, then each group's rate
         for index, group in enumerate(groups):
@@ -72,7 +75,7 @@ class Stepper:
         return self.loss_sum.item() / len(rows)
 
     def step(self) -> None:
-        loss = self.stage.loss(self.step_number, self.knobs[0])
+        loss = self.loss(self.step_number, self.knobs[0])
         if self.stage.optimisers:
             loss.backward()
         for optimiser in self.stage.optimisers:

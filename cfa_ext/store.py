@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cfa_ext.files import StrPath, write_atomically
 
-FORMAT = 1
+FORMAT = 2
 MAX_BYTES = 2 << 30
 
 

@@ -19,6 +19,7 @@ from rich.progress import (
 from rich.table import Table
 
 from cfa_ext.camera import Camera
+from cfa_ext.optics import Optics
 from cfa_ext.train import Trainer
 
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -26,6 +27,12 @@ console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 def say(text: str) -> None:
     console.print(text)
+
+
+def show_optics(optics: Optics) -> None:
+    """Unless they are the paper's, which the tile says in full."""
+    if not optics.is_ideal:
+        say(optics.describe())
 
 
 def show_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -78,8 +85,10 @@ def _stop_on_interrupt(trainer: Trainer) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    previous = signal.signal(signal.SIGINT, lambda *_: setattr(trainer, "stop", True))
+    kinds = signal.SIGINT, signal.SIGTERM  # schedulers and torchrun send the second
+    previous = [signal.signal(kind, lambda *_: setattr(trainer, "stop", True)) for kind in kinds]
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, previous)
+        for kind, handler in zip(kinds, previous, strict=True):
+            signal.signal(kind, handler)

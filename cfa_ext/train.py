@@ -15,12 +15,12 @@ from cfa_ext.camera import Camera
 from cfa_ext.data import ImageSet
 from cfa_ext.decoders import DECODERS, Decoder
 from cfa_ext.job import Job
+from cfa_ext.ranks import Ranks
 from cfa_ext.recipes import RECIPES
 from cfa_ext.sensor import Sensor
-from cfa_ext.settings import Settings
+from cfa_ext.settings import Settings, first_difference
 from cfa_ext.stepper import Stage, Stepper
 
-LEARNED_SIZE = 8, 8
 SLICE_SECONDS = 0.25  # the device runs this long between looks at the clock and the loss
 CHECKPOINT_SECONDS = 20
 RECORDS = 6  # per stage
@@ -30,21 +30,24 @@ Watch = Callable[[str, float, list[dict[str, Any]]], None]
 
 
 def blank_camera(settings: Settings) -> Camera:
-    """The sensor to train, with a stand-in decoder of the right geometry."""
-    sensor = Sensor(settings.tile, LEARNED_SIZE)
-    if torch.linalg.matrix_rank(sensor.filters) < 3:
+    """The sensor to train, unless it is hopeless, with a stand-in decoder of the right shape."""
+    sensor = Sensor(settings.tile, settings.size, settings.optics, settings.limits)
+    usable = sensor.filters[sensor.rules.allowed.flatten(1).any(1)]
+    needed = min(3, sensor.optics.outputs, sensor.optics.channels)
+    if min(int(torch.linalg.matrix_rank(usable, rtol=1e-4)), sensor.rules.variety()) < needed:
+        what = f"the tile {settings.pattern}" if settings.tile else "such a learned tile"
+        count = "three" if needed == 3 else needed
         raise ValueError(
-            f"the tile {settings.pattern} cannot recover three colours: "
-            "it needs three independent filters"
+            f"{what} cannot recover {count} colours: it needs {count} independent filters"
         )
-    return Camera(sensor, Decoder(DECODERS[settings.decoder].block_for(sensor.period)))
+    block = DECODERS[settings.decoder].block_for(sensor.period)
+    return Camera(sensor, Decoder(block, sensor.optics.outputs))
 
 
 def patch_size(settings: Settings) -> tuple[int, int]:
-    period = settings.tile.period if settings.tile else LEARNED_SIZE
-    height, width = DECODERS[settings.decoder].block_for(period)
-    blocks = DECODERS[settings.decoder].training_blocks
-    return blocks * height, blocks * width
+    kind = DECODERS[settings.decoder]
+    block = kind.block_for(settings.tile.period if settings.tile else settings.size)
+    return kind.training_blocks(block) * block[0], kind.training_blocks(block) * block[1]
 
 
 @dataclass
@@ -64,7 +67,7 @@ class Trainer:
     """`Trainer(settings, pictures).run()` gives the trained camera.
 
     `checkpoint` is a file to keep the run's state in, and to go on from if it exists. Setting
-    `stop` makes the run save and raise KeyboardInterrupt.
+    `stop` makes the run save and raise KeyboardInterrupt. `ranks` share each batch.
     """
 
     def __init__(
@@ -74,8 +77,9 @@ class Trainer:
         validation: ImageSet | None = None,
         device: torch.device | None = None,
         checkpoint: Path | None = None,
+        ranks: Ranks | None = None,
     ) -> None:
-        self.settings, self.checkpoint = settings, checkpoint
+        self.settings, self.checkpoint, self.ranks = settings, checkpoint, ranks or Ranks()
         self.device = device or torch.device("cpu")
         self.pictures, self.validation = pictures.to(self.device), validation or pictures
         self.identity = {**settings.stored(), "data": pictures.fingerprint()}
@@ -87,11 +91,13 @@ class Trainer:
     def run(self, watch: Watch = lambda *_: None) -> Camera:
         """`watch` is told the stage's name, its progress and the history several times a second."""
         saved = self._read_checkpoint()
+        if len(self.ranks.gather(self.at.step).unique()) > 1:
+            raise ValueError("the ranks see different checkpoints: they need one shared run folder")
         self.origin = time.perf_counter() - self.at.seconds
         with _seeded(self.settings.seed, self.device):
             self.camera = camera = blank_camera(self.settings).to(self.device)
-            stages = RECIPES[self.settings.recipe](Job(self.settings, camera, self.pictures))
-            for index, stage in enumerate(stages):
+            job = Job(self.settings, camera, self.pictures, self.ranks)
+            for index, stage in enumerate(RECIPES[self.settings.recipe](job)):
                 if index < self.at.stage:
                     continue
                 if saved:
@@ -99,48 +105,54 @@ class Trainer:
                 else:
                     self.at.stage_step, self.at.stage_start = 0, self._seconds()
                 saved, self.at.stage = None, index
+                self.ranks.follow(camera)
                 self._run_stage(stage, watch)
-            camera.sensor.logits.requires_grad_(False)
+            camera.sensor.freeze()
             self._record("final", None, validated=True)
         trained = self.settings.stored()
         trained |= {"steps": self.at.decoder_steps, "seconds": round(self._seconds(), 1)}
-        return Camera(Sensor(camera.pattern), camera.decoder, trained).to(self.device).eval()
+        sensor = Sensor(camera.pattern, optics=self.settings.optics)
+        return Camera(sensor, camera.decoder, trained).to(self.device).eval()
 
     def _seconds(self) -> float:
-        return time.perf_counter() - self.origin
+        """By the leader's clock, so that all ranks take the same decisions."""
+        return self.ranks.gather(time.perf_counter() - self.origin)[0].item()
 
     def _run_stage(self, stage: Stage, watch: Watch) -> None:
-        at, stepper = self.at, Stepper(stage, self.at.step, self.device)
+        at, stepper = self.at, Stepper(stage, self.at.step, self.device, self.ranks)
         allowed = max(stage.deadline - at.stage_start, 1e-3)
-        count, pace = 1, 0.0
+        count, pace, now = 1, 0.0, self._seconds()
 
         def progress(ahead: int = 0) -> float:
-            by_time = (self._seconds() + ahead * pace - at.stage_start) / allowed
+            by_time = (now + ahead * pace - at.stage_start) / allowed
             return min(1.0, max((at.stage_step + ahead) / stage.steps, by_time))
 
         recorded = int(progress() * RECORDS) if at.stage_step else -1
         while at.stage_step < stage.steps and (not at.stage_step or progress() < 1):
             next_record = (recorded + 1) / RECORDS * stage.steps if recorded >= 0 else 0
             count = int(max(1, min(count, min(next_record, stage.steps) - at.stage_step)))
-            began = self._seconds()
+            began = now = self._seconds()
             loss = stepper.run(
                 [stage.schedule(at.stage_step + i, progress(i)) for i in range(count)]
             )
+            loss, now = self.ranks.gather(loss).mean().item(), self._seconds()
             if not math.isfinite(loss):
                 raise ArithmeticError(
                     f"the loss diverged near step {at.step}; the last checkpoint is kept"
                 )
             at.step, at.stage_step = at.step + count, at.stage_step + count
             at.decoder_steps += count if stage.has_decoder else 0
-            pace = (self._seconds() - began) / count
+            pace = (now - began) / count
             count = min(2 * count, math.ceil(SLICE_SECONDS / pace))
             if int(progress() * RECORDS) > recorded:
                 recorded = int(progress() * RECORDS)
                 self._record(stage.name, loss, stage.has_decoder)
             watch(stage.name, progress(), at.history)
-            if self.stop or self._seconds() > at.seconds + CHECKPOINT_SECONDS:
+            stop = bool(self.ranks.gather(self.stop).any())
+            # The next slice must not carry the wait past its limit.
+            if stop or now + count * pace > at.seconds + CHECKPOINT_SECONDS:
                 self._save(stage)
-            if self.stop:
+            if stop:
                 raise KeyboardInterrupt
         watch(stage.name, 1.0, at.history)
 
@@ -168,13 +180,12 @@ class Trainer:
             for block, side in zip(decoder.block, smallest, strict=True)
         )
         shape = VALIDATION_CROPS, height, width
-        scenes, light = self.validation.cut(sensor.filters, -2000, 0, shape, self.settings.noise)
+        scenes, light = self.validation.cut(sensor, -2000, 0, shape, self.settings.noise)
         estimates = torch.cat([decoder(s) for s in sensor.select(light, hard=True).split(4)]).clamp(
             0, 1
         )
-        return (
-            scores.psnr((estimates - decoder.crop(scenes)).square().mean((1, 2, 3))).median().item()
-        )
+        errors = (estimates - self.camera.target(scenes)).square().mean((1, 2, 3))
+        return scores.psnr(errors).median().item()
 
     def _save(self, stage: Stage) -> None:
         if not self.checkpoint:
@@ -188,20 +199,16 @@ class Trainer:
                 f"the weights diverged near step {self.at.step}; the last checkpoint is kept"
             )
         self.at.seconds = self._seconds()
-        store.write(
-            self.checkpoint,
-            "checkpoint",
-            {"run": self.identity, "position": asdict(self.at)},
-            tensors,
-        )
+        if self.ranks.leads:
+            header = {"run": self.identity, "position": asdict(self.at)}
+            store.write(self.checkpoint, "checkpoint", header, tensors)
 
     def _read_checkpoint(self) -> dict[str, torch.Tensor] | None:
         if not self.checkpoint or not self.checkpoint.exists():
             return None
         header, tensors = store.read(self.checkpoint, "checkpoint")
-        for name, value in header["run"].items():
-            if self.identity[name] != value:
-                raise ValueError(f"cannot resume: the run was started with other {name} ({value})")
+        if difference := first_difference(header["run"], self.identity):
+            raise ValueError(f"cannot resume: the run was started with {difference}")
         self.at = Position(**header["position"])
         return tensors
 

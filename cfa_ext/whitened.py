@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cfa_ext import closed_form, ops
-from cfa_ext.decoders import PaperDecoder
+from cfa_ext.decoders import Decoder, PaperDecoder
 from cfa_ext.decoders.base import to_blocks, windows
 
 OFFSET = 0.05  # in the log: keeps noise in the dark from swinging it
@@ -18,9 +18,10 @@ class WhitenedDecoder(PaperDecoder):
     window_whitener: Tensor
     block_whitener: Tensor
 
-    def __init__(self, block: tuple[int, int], examples: Iterable[tuple[Tensor, Tensor]]) -> None:
+    def __init__(self, like: Decoder, examples: Iterable[tuple[Tensor, Tensor]]) -> None:
         """Starts every proposal near the least-squares fit to `examples` of (mosaic, target)."""
-        super().__init__(block, offset=OFFSET, normalise=True)
+        block = like.block
+        super().__init__(block, offset=OFFSET, normalise=True, outputs=like.outputs)
         pixels, proposals = self.conv1.in_features, self.options["proposals"]
         rows = [
             (windows(to_blocks(s, block), 3).flatten(1), to_blocks(y, block).flatten(1))

@@ -15,7 +15,8 @@
 
 namespace cfa {
 
-constexpr double kGateFloor = 1e-3;  // added to each gate before normalising
+constexpr double kGateFloor = 1e-3;   // added to each gate before normalising
+constexpr float kRound = 12582912.f;  // 1.5 * 2^23: adding it leaves an integer in the low bits
 
 template <class T>
 CFA_INLINE constexpr T lesser(T a, T b) {
@@ -31,6 +32,8 @@ template <class T>
 CFA_INLINE constexpr T ceil_div(T a, T b) {
   return (a + b - 1) / b;
 }
+
+CFA_INLINE constexpr int round_up(int a, int multiple) { return ceil_div(a, multiple) * multiple; }
 
 CFA_INLINE float saturate(float x) { return lesser(greater(x, 0.f), 1.f); }  // NaN gives 0
 
@@ -50,7 +53,6 @@ CFA_INLINE float exponential(float x) {
   return expf(x);
 #else
   x = lesser(89.f, greater(-104.f, x));  // in this order NaN passes
-  constexpr float kRound = 12582912.f;   // 1.5 * 2^23: adding it leaves an integer in the low bits
   const float rounded = x * 1.44269504f + kRound;
   const float n = rounded - kRound;
   const float r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts
@@ -63,7 +65,7 @@ CFA_INLINE float exponential(float x) {
   series = series * r + 1.f;
   series = series * r + 1.f;
   // 2^n as two factors, so that overflow and gradual underflow come out right.
-  const uint32_t biased = bits_as<uint32_t>(rounded) - bits_as<uint32_t>(kRound) + 254;
+  const uint32_t biased = bits_as<uint32_t>(rounded) - bits_as<uint32_t>(+kRound) + 254;
   return series * bits_as<float>(biased / 2 << 23) * bits_as<float>((biased - biased / 2) << 23);
 #endif
 }
@@ -166,10 +168,13 @@ CFA_INLINE void select_site_backward(const MosaicShape& s, double alpha, const T
 }
 
 // Pads by whole tile periods, so that a pixel outside the frame has its site's filter.
+template <bool PowerOfTwo = true>
 CFA_INLINE int source_pixel(const Axis& axis, int on_grid) {
-  const int i = on_grid - axis.shift;
-  const int last = axis.size - 1, mask = axis.period - 1;  // a period divides 8
-  return i < 0 ? i & mask : i > last ? last - ((last - i) & mask) : i;
+  const int i = on_grid - axis.shift, last = axis.size - 1, period = axis.period;
+  const auto wrap = [=](int v) {
+    return PowerOfTwo ? v & (period - 1) : (v + 1) % period + period - 1;
+  };
+  return i < 0 ? wrap(i) : i > last ? last - wrap(last - i) : i;
 }
 
 CFA_INLINE int blocks(const Axis& axis) { return ceil_div(axis.size + axis.shift, paper::kBlock); }

@@ -251,8 +251,8 @@ struct Ops {
 
   static std::tuple<Tensor, Tensor> cut_patches(Tensor pixels, Tensor images, Tensor filters,
                                                 Tensor step, int64_t seed, Sizes shape,
-                                                double noise_low, double noise_high,
-                                                double jitter) {
+                                                double noise_low, double noise_high, double jitter,
+                                                double shot) {
     CFA_REQUIRE(images.dim() == 2 && images.size(0) > 0 && images.size(1) == 3 &&
                     filters.dim() == 2 && filters.numel() && step.numel() == 1,
                 "expected images (count, 3), filters (F, C) and one step");
@@ -269,24 +269,30 @@ struct Ops {
                        images.size(0), pixels.numel(), data<uint16_t>(pixels),
                        data<int64_t>(images), data<float>(filters), data<int64_t>(step),
                        uint32_t(seed ^ seed >> 32), float(noise_low), float(noise_high),
-                       float(jitter), data<float>(scene), data<float>(light)});
+                       float(jitter), float(shot), data<float>(scene), data<float>(light)});
     return {scene, light};
   }
 
-  static Axis axis(int64_t size, int64_t period, int64_t shift) {
-    CFA_REQUIRE(period > 0 && paper::kBlock % period == 0 && shift >= 0 && shift < period,
-                "each period must divide 8 and exceed its shift");
-    CFA_REQUIRE(size >= period && size < (1 << 30), "each side must be from one period to 2^30");
-    return {int(size), int(period), int(shift)};
+  static std::pair<Axis, Axis> frame_axes(const Tensor& mosaic, const Sizes& period,
+                                          const Sizes& shift, const Sizes& block) {
+    CFA_REQUIRE(mosaic.dim() == 4 && mosaic.size(1) == 1 && period.size() == 2 && shift.size() == 2,
+                "expected a mosaic (N, 1, H, W), two periods and two shifts");
+    const auto axis = [&](int i) {
+      const int64_t size = mosaic.size(2 + i);
+      CFA_REQUIRE(
+          period[i] > 0 && block[i] % period[i] == 0 && shift[i] >= 0 && shift[i] < period[i],
+          "each period must divide the block and exceed its shift");
+      CFA_REQUIRE(size >= period[i] && size < (1 << 30),
+                  "each side must be from one period to 2^30");
+      return Axis{int(size), int(period[i]), int(shift[i])};
+    };
+    return {axis(0), axis(1)};
   }
 
   static Tensor reconstruct(Tensor mosaic, Tensor weights, Sizes period, Sizes shift, double scale,
                             double offset, bool normalise, bool fast, int64_t candidate) {
-    CFA_REQUIRE(mosaic.dim() == 4 && mosaic.size(1) == 1 && period.size() == 2 && shift.size() == 2,
-                "expected a mosaic (N, 1, H, W), two periods and two shifts");
     CFA_REQUIRE(offset > 0, "the log's offset must be positive");
-    const Axis y = axis(mosaic.size(2), period[0], shift[0]);
-    const Axis x = axis(mosaic.size(3), period[1], shift[1]);
+    const auto [y, x] = frame_axes(mosaic, period, shift, {paper::kBlock, paper::kBlock});
     mosaic = checked(mosaic, mosaic, ScalarType::Float);
     weights = checked(weights, mosaic, ScalarType::Byte);
     const Device device(mosaic);

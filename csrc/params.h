@@ -87,6 +87,7 @@ struct Patches {
   const int64_t* step;     // in device memory, so that a replayed graph cuts new patches
   uint32_t seed;
   float noise_low, noise_high, jitter;
+  float shot;    // the noise's variance grows by this for each unit of light
   float* scene;  // (batch, channels, height, width)
   float* light;  // (batch, filter_count, height, width)
 };

@@ -32,7 +32,8 @@ class Patch {
   CFA_INLINE Patch(const Patches& p, int64_t index) {
     key_ = draw(draw(draw(p.seed, 0), uint32_t(*p.step)), uint32_t(index));
     noise_key_ = draw(key_, kNoise);
-    sigma_ = p.noise_low + (p.noise_high - p.noise_low) * uniform(key_, kLevel);
+    const float sigma = p.noise_low + (p.noise_high - p.noise_low) * uniform(key_, kLevel);
+    variance_ = sigma * sigma, shot_ = p.shot;
     exposure_ = exponential(-1.5f * p.jitter * uniform(key_, kExposure));
     saturation_ = 1 + p.jitter * (uniform(key_, kSaturation) - 0.7f);
 
@@ -59,9 +60,13 @@ class Patch {
     return float(p.pixels[first_ + y * down_ + x * right_ + channel]) * (1.f / 65535);
   }
 
-  // Exposure and white balance.
+  // Exposure and white balance. Three draws span the channels, so that a spectrum stays smooth.
   CFA_INLINE float gain(const Patches& p, int64_t channel) const {
-    return exposure_ * exponential(-0.7f * p.jitter * uniform(key_, kBalance + uint32_t(channel)));
+    const float at = 2.f * channel / greater<int64_t>(p.channels - 1, 1);
+    float balance = 0;
+    for (int i = 0; i < 3; ++i)
+      balance += greater(0.f, 1 - fabsf(at - i)) * uniform(key_, kBalance + i);
+    return exposure_ * exponential(-0.7f * p.jitter * balance);
   }
 
   // `grey` is the mean of the pixel's channels. Without jitter this returns `value` exactly.
@@ -71,7 +76,8 @@ class Patch {
 
   // `element` counts through the patch's (filter, y, x).
   CFA_INLINE float noisy(float light, uint32_t element) const {
-    return saturate(light + sigma_ * gaussian(noise_key_, element));
+    const float sigma = sqrtf(variance_ + shot_ * greater(light, 0.f));
+    return saturate(light + sigma * gaussian(noise_key_, element));
   }
 
   bool valid;
@@ -79,7 +85,7 @@ class Patch {
  private:
   enum { kImage, kTop, kLeft, kFlips, kLevel, kNoise, kExposure, kSaturation, kBalance };
   uint32_t key_, noise_key_;
-  float sigma_, exposure_, saturation_;
+  float variance_, shot_, exposure_, saturation_;
   int64_t first_ = 0, down_ = 0, right_ = 0;
 };
 

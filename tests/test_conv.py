@@ -2,10 +2,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from cfa_ext import Camera, Sensor, load, scores
-from cfa_ext.data import ImageSet, find_images, read_scenes
+from cfa_ext import Camera, Sensor, kernels, load, scores
+from cfa_ext.data import ImageSet
 from cfa_ext.decoders import ConvDecoder
+from cfa_ext.scenes import read_scenes
 from cfa_ext.settings import Settings
+from cfa_ext.sources import find_images
 from cfa_ext.train import Trainer
 
 from support import decibels
@@ -56,4 +58,4 @@ def test_fast_keeps_the_precision_rule_or_runs_exact(device, recwarn):
             decibels(camera.reconstruct(mosaic), camera.reconstruct(mosaic, precision="exact"))
             >= 70
         )
-    assert len(recwarn) == (device.type == "cuda")
+    assert len(recwarn) == (device.type == "cuda" or bool(kernels.layout(device, True)))

@@ -7,8 +7,9 @@ from PIL import Image, ImageOps
 from torch.testing import assert_close
 
 from cfa_ext import read_image, write_image
-from cfa_ext.data import ImageSet, find_images
+from cfa_ext.data import ImageSet
 from cfa_ext.images import read_scene
+from cfa_ext.sources import find_images
 
 
 def test_sixteen_bits_stay_distinct(tmp_path):

@@ -74,7 +74,7 @@ def test_an_npz_is_never_unpickled(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 2}, "upgrade cfa_ext"),
+        ({"format": 3}, "upgrade cfa_ext"),
         ({"kind": "checkpoint"}, "is a checkpoint"),
         ({"decoder": "other"}, "not a usable model"),
         ({"options": {"proposals": 10**6}}, "size mismatch"),

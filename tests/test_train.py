@@ -9,10 +9,13 @@ import torch
 from torch.testing import assert_close
 
 from cfa_ext import Sensor, ops, recipes, reference, scores, store, write_image
-from cfa_ext.data import ImageSet, find_images, read_scenes
+from cfa_ext.data import ImageSet
 from cfa_ext.design import LinearError
 from cfa_ext.job import Job
+from cfa_ext.ranks import Ranks
+from cfa_ext.scenes import read_scenes
 from cfa_ext.settings import Settings
+from cfa_ext.sources import find_images
 from cfa_ext.stepper import Stepper
 from cfa_ext.train import Trainer, blank_camera
 
@@ -90,7 +93,7 @@ def test_the_stepper_follows_the_loss_curve_of_a_plain_step_on_the_twins(
     """On a GPU, all but the first three of its steps are replays of a graph."""
     schedule = [(1 - step / 20, 1.0 + step) for step in range(12)]
     _, stage = first_stage(settings, data, device)
-    stepper = Stepper(stage, 0, device)
+    stepper = Stepper(stage, 0, device, Ranks())
     ours = [stepper.run([row]) for row in schedule]
     assert (stepper.graph is not None) == (device.type == "cuda")
 
@@ -111,10 +114,10 @@ def test_the_stepper_follows_the_loss_curve_of_a_plain_step_on_the_twins(
 
 def test_a_sweep_tracks_the_error_that_solving_again_gives(data):
     sensor = Sensor(size=(4, 2))
-    judge = LinearError(data.cut(sensor.filters, 0, 0, (3000, 12, 12))[0], (4, 4), 0.01)
-    before = judge(sensor, math.inf).item()
-    tracked = judge.sweep(sensor).item()
-    assert tracked == pytest.approx(judge(sensor, math.inf).item(), abs=1e-6)
+    judge = LinearError(data.cut(sensor, 0, 0, (3000, 12, 12))[0], sensor.eval(), (4, 4), 0.01)
+    before = judge().item()
+    tracked = judge.sweep().item()
+    assert tracked == pytest.approx(judge().item(), abs=1e-6)
     assert tracked < before - 0.05
 
 

@@ -65,13 +65,12 @@ class Decoder(nn.Module):
 
     kind: ClassVar[str]
     multiple: ClassVar[int] = 1  # of which the block's sides must be
-    training_blocks: ClassVar[int] = 3  # a training patch's side
     piece_blocks: ClassVar[int] = 256  # how many to decode at once; bounds the memory
 
-    def __init__(self, block: tuple[int, int], **options: Any) -> None:
+    def __init__(self, block: tuple[int, int], outputs: int = 3, **options: Any) -> None:
         super().__init__()
-        self.block = block[0], block[1]
-        self.options = {"block": self.block, **options}  # these rebuild it from a model file
+        self.block, self.outputs = (block[0], block[1]), outputs
+        self.options = {"block": self.block, "outputs": outputs, **options}  # these rebuild it
         self.reach = 0  # how many pixels of `forward`'s output feel its edge
 
     @classmethod
@@ -80,6 +79,11 @@ class Decoder(nn.Module):
         sides = (math.lcm(side, cls.multiple) for side in period)
         height, width = (side * max(1, round(8 / side)) for side in sides)
         return height, width
+
+    @classmethod
+    def training_blocks(cls, block: tuple[int, int]) -> int:
+        """A training patch's side."""
+        return 3
 
     def crop(self, image: Tensor) -> Tensor:
         """The part of `image` that `forward` estimates."""
@@ -90,6 +94,14 @@ class Decoder(nn.Module):
     ) -> Tensor:
         """Whole frames, clipped. A decoder with a 16-bit path checks it on `probe()` first."""
         return self.in_pieces(self, mosaic, framing)
+
+    def pack(self, layout: str) -> Tensor:
+        """For a decoder with a fused kernel: its weights, as that kernel reads them."""
+        raise NotImplementedError
+
+    def launch(self, mosaic: Tensor, packed: Tensor, f: Framing, fast: bool) -> Tensor:
+        """Runs that kernel."""
+        raise NotImplementedError
 
     @kernels.matmul_precision("ieee")
     def in_pieces(
@@ -127,7 +139,7 @@ class Decoder(nn.Module):
                 )
             return result
 
-        out = mosaic.new_empty(batch, 3, height, width)
+        out = mosaic.new_empty(batch, self.outputs, height, width)
         vertical, horizontal = spans(0, down, rows), spans(1, across, columns)
         for n in range(0, batch, images):
             for ys, from_y, to_y in vertical:

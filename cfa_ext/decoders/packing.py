@@ -1,11 +1,11 @@
-"""Lays out the paper decoder's weights as the fused kernels read them.
+"""Lays out a decoder's weights as the fused kernels read them.
 
 `float32` and `int16` mirror `Weights` in csrc/cpu/reconstruct.h; `fragments` mirrors the stages of
-csrc/cuda/weight_ring.cuh.
+csrc/cuda/weight_ring.cuh. The conv decoder's layout mirrors csrc/cpu/conv_params.h.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from torch.nn import functional
 QUANTUM = 8191  # the CPU kernel's largest 16-bit activation
 TYPICAL_LIGHT = 0.1  # rounding the log layer's weights costs nothing at this level
 POSITIONS = 64
+PANEL, PAD = 48, 16
 WINOGRAD = torch.tensor([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2  # F(2, 3) on the taps
 
 
@@ -23,6 +24,50 @@ def pack(layout: str, weights: Mapping[str, Tensor], offset: float) -> Tensor:
     if layout == "fragments":
         return _for_tensor_cores(weights, offset)
     return _for_cpu(weights, offset, layout == "int16")
+
+
+def pack_conv(
+    pairs: bool,
+    block: tuple[int, int],
+    linear: tuple[Tensor, Tensor],
+    tables: Sequence[Tensor],
+    layers: Sequence[tuple[Tensor, Tensor]],
+) -> Tensor:
+    """Bytes for `ops.reconstruct_conv`. Each layer is a weight and a bias."""
+
+    def padded(t: Tensor, *axes: int) -> Tensor:
+        extra = [-size % PAD if axis in axes else 0 for axis, size in enumerate(t.shape)]
+        return functional.pad(t.float(), [n for more in reversed(extra) for n in (0, more)])
+
+    def panels(terms: Tensor) -> Tensor:  # of (terms, outputs, depth)
+        return _bytes(len(terms), *(panel.mT for panel in terms.split(PANEL, 1)))
+
+    # The kernel has planes, where `to_blocks` has blocks.
+    weight, bias = (t.unflatten(0, (math.prod(block), -1)).transpose(0, 1) for t in linear)
+    weight = weight.unflatten(2, (3, 3, *block)).transpose(3, 4).flatten(2).flatten(0, 1)
+    parts = [panels(padded(weight, 0)[None]), padded(bias.flatten(), 0)]
+    parts.append(padded(torch.cat([table.flatten() for table in tables]), 0))
+    for weight, bias in layers:
+        terms, unit = _winograd(padded(weight.unflatten(1, (9, -1)), 0, 2), _wide_winograd()), None
+        if pairs:  # each term is summed on its own, from activations of up to 2 QUANTUM
+            rows, unit = _quantise(terms.flatten(1), 2 * terms.abs().sum(2).amax(1))
+            terms = rows.view_as(terms).short().view(torch.int32)
+        bias = padded(bias, 0)
+        parts += [panels(terms.transpose(0, 1)), torch.ones_like(bias) if unit is None else unit]
+        parts.append(bias)
+    return _bytes(1, *parts)[0]
+
+
+def _winograd(taps: Tensor, across: Tensor = WINOGRAD) -> Tensor:
+    """(outputs, 9, inputs) to (outputs, terms, inputs)."""
+    return (torch.kron(WINOGRAD, across) @ taps).contiguous()
+
+
+def _wide_winograd() -> Tensor:
+    """F(4, 3) on the taps, at the points of csrc/cpu/winograd.h."""
+    points = 0, 2 / 3, -2 / 3, 1.5, -1.5
+    rows = [[p**k / math.prod(p - q for q in points if q != p) for k in range(3)] for p in points]
+    return torch.tensor([*rows, [0, 0, 1]])
 
 
 def _bytes(rows: int, *parts: Tensor) -> Tensor:
@@ -51,7 +96,7 @@ def _for_cpu(w: Mapping[str, Tensor], offset: float, pairs: bool) -> Tensor:
         return layer(weight, unit, w[f"{name}.bias"], group, copies)
 
     taps = w["products.weight"]
-    terms = (torch.kron(WINOGRAD, WINOGRAD) @ taps.unflatten(1, (9, 64))).flatten(1)
+    terms = _winograd(taps.unflatten(1, (9, 64))).flatten(1)
     bias, scale = torch.zeros(len(taps)), None
     if pairs:
         low, high, typical = (math.log(light + offset) for light in (0, 1, TYPICAL_LIGHT))

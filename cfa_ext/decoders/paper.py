@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from cfa_ext import ops
 from cfa_ext.decoders.base import Decoder, Framing, from_blocks, to_blocks, windows
 from cfa_ext.decoders.fused import FusedKernel
+from cfa_ext.decoders.packing import pack
 
 
 class PaperDecoder(Decoder):
@@ -22,16 +23,24 @@ class PaperDecoder(Decoder):
     def __init__(
         self,
         block: tuple[int, int] = (8, 8),
-        proposals: int = 24,
+        proposals: int | None = None,
         features: int = 128,
         offset: float = 1e-8,
         normalise: bool = False,
+        outputs: int = 3,
     ) -> None:
+        # The mix is square in a pixel's proposals, so a spectrum gets fewer for each band.
+        proposals = proposals or max(4, 72 // max(outputs, 3))
         super().__init__(
-            block, proposals=proposals, features=features, offset=offset, normalise=normalise
+            block,
+            outputs,
+            proposals=proposals,
+            features=features,
+            offset=offset,
+            normalise=normalise,
         )
         self.offset, self.normalise = offset, normalise
-        pixels, values = math.prod(block), 3 * proposals
+        pixels, values = math.prod(block), outputs * proposals
         self.products = nn.Linear(9 * pixels, pixels * values, bias=False)
         self.mix = nn.Linear(values, values)
         self.conv1 = nn.Linear(pixels, features)
@@ -42,8 +51,9 @@ class PaperDecoder(Decoder):
         for layer in self.mix, self.conv1, self.conv2, self.conv3, self.gates:
             nn.init.kaiming_uniform_(layer.weight, nonlinearity="linear")  # variance 1 / fan-in
             nn.init.zeros_(layer.bias)
-        fusable = (*block, proposals, features) == (8, 8, 24, 128)
-        self.fused = FusedKernel(offset, normalise) if fusable else None
+        fusable = (*block, outputs, proposals, features) == (8, 8, 3, 24, 128)
+        self.fused = FusedKernel() if fusable else None
+        self.candidate = 0  # which compiled shape runs on a GPU
 
     def forward(self, s: Tensor) -> Tensor:
         blocks = to_blocks(s, self.block)
@@ -66,6 +76,13 @@ class PaperDecoder(Decoder):
         for layer, side in (self.conv1, 1), (self.conv2, 2), (self.conv3, 2), (self.gates, 1):
             x = ops.dense(windows(x, side), layer.weight, layer.bias, activation="relu")
         return x
+
+    def pack(self, layout: str) -> Tensor:
+        return pack(layout, {name: w.cpu() for name, w in self.state_dict().items()}, self.offset)
+
+    def launch(self, mosaic: Tensor, packed: Tensor, f: Framing, fast: bool) -> Tensor:
+        options = self.offset, self.normalise, fast, self.candidate
+        return ops.reconstruct(mosaic, packed, f.period, f.shift, f.scale, *options)
 
     def reconstruct(
         self, mosaic: Tensor, framing: Framing, fast: bool, probe: Callable[[], Tensor]

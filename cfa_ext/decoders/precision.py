@@ -10,17 +10,19 @@ from torch.nn import functional
 LEAST_DECIBELS = 70
 
 
-def probe_scenes() -> Tensor:
+def probe_scenes(channels: int) -> Tensor:
     """Four small seeded scenes: smooth, sharp-edged, dark, and with clipped highlights."""
     generator = torch.Generator().manual_seed(0)
 
-    def field(channels: int, cell: int, mode: str) -> Tensor:
-        coarse = torch.rand(1, channels, 32 // cell, 64 // cell, generator=generator)
+    def field(planes: int, cell: int, mode: str) -> Tensor:
+        coarse = torch.rand(1, planes, 32 // cell, 64 // cell, generator=generator)
         return functional.interpolate(coarse, (32, 64), mode=mode)
 
     smooth = field(1, 4, "bilinear") * (0.4 + 0.6 * field(3, 16, "bilinear"))
     sharp = field(1, 2, "nearest") * (0.4 + 0.6 * field(3, 8, "nearest"))
-    return torch.cat([smooth, sharp, 0.03 * sharp, (4 * smooth).clamp(max=1)])
+    scenes = torch.cat([smooth, sharp, 0.03 * sharp, (4 * smooth).clamp(max=1)])
+    spread = functional.interpolate(torch.eye(3)[None], channels, mode="linear")[0]
+    return torch.einsum("nchw,cb->nbhw", scenes, spread)
 
 
 def close_enough(fast: Tensor, exact: Tensor) -> bool:

@@ -4,9 +4,11 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <functional>
 #include <memory>
+#include <numeric>
 #include <tuple>
 #include <type_traits>
 #include <utility>
@@ -17,6 +19,7 @@
 #endif
 
 #include "../sampling.h"
+#include "conv_params.h"
 
 // A loop whose iterations are independent.
 #define CFA_SIMD _Pragma("omp simd")
@@ -40,7 +43,7 @@ using Table = std::tuple<void (*)(const Params&)...>;
 struct Kernels {
   Table<MosaicForward<float>, MosaicForward<double>, MosaicBackward<float>, MosaicBackward<double>,
         Product<float>, Product<double>, GateSum<float>, GateSum<double>, GateSumBackward<float>,
-        GateSumBackward<double>, Patches, Reconstruct>
+        GateSumBackward<double>, Patches, Reconstruct, ReconstructConv>
       table;
   int64_t exact_bytes, fast_bytes;
 };

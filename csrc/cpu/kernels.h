@@ -10,6 +10,9 @@
 #include "patches.h"
 #include "product.h"
 #include "reconstruct.h"
+#include "winograd.h"
+
+#include "conv.h"
 
 template <class... Params>
 constexpr Table<Params...> fill(const Table<Params...>*) {

@@ -34,6 +34,20 @@ CFA_INLINE void add_tap(const Layer& layer, int group, int tap, const typename L
 
 CFA_INLINE Vector<float> relu(Vector<float> v) { return v > 0 ? v : 0; }
 
+// Winograd's F(2, 3) on four inputs, in place.
+template <class V>
+CFA_INLINE void winograd_input(V& a, V& b, V& c, V& d) {
+  const V second = b;
+  a -= c, d = second - d, b += c, c -= second;
+}
+
+// Its two outputs, from its four terms.
+template <class Term, class V>
+CFA_INLINE void winograd_output(Term term, V& first, V& second) {
+  const V b = term(1), c = term(2);
+  first = term(0) + b + c, second = b - c - term(3);
+}
+
 // A layer's input. As pairs, a block's values are multiples of its unit.
 template <class T, int Channels, int Plane>
 struct Input {
@@ -43,7 +57,6 @@ struct Input {
 
 // Rounds two values that fit 16 bits to a pair.
 CFA_INLINE Pair pair_of(float low, float high) {
-  constexpr float kRound = 12582912.f;
   return Pair((bits_as<uint32_t>(low + kRound) & 0xffff) | bits_as<uint32_t>(high + kRound) << 16);
 }
 

@@ -71,6 +71,19 @@ Scratch& thread_scratch() {
   return *scratch;
 }
 
+// The same for arrays whose sizes vary. Each starts on a cache line, and holds old values.
+template <int Count>
+std::array<float*, Count> thread_buffers(const std::array<int64_t, Count>& sizes) {
+  auto& memory = thread_scratch<std::vector<float>>();
+  const size_t needed = std::accumulate(sizes.begin(), sizes.end(), int64_t(16 * Count));
+  if (memory.size() < needed) memory = std::vector<float>(needed + needed / 8);
+  std::array<float*, Count> buffers;
+  uintptr_t next = reinterpret_cast<uintptr_t>(memory.data());
+  for (int i = 0; i < Count; next += sizes[i++] * sizeof(float))
+    buffers[i] = reinterpret_cast<float*>(next = ceil_div<uintptr_t>(next, 64) * 64);
+  return buffers;
+}
+
 // Threads take tasks as they come free, so that a slow core holds nobody up.
 template <class Body>
 void share_tasks(int64_t count, const Body& body) {

@@ -56,6 +56,33 @@ struct Host {
   }
 };
 
+// `sizes` are a block's sides, then the outputs, channels and depth.
+Tensor reconstruct_conv(Tensor mosaic, Tensor weights, Sizes period, Sizes shift, double scale,
+                        Sizes sizes, bool fast) {
+  using O = Ops<Host>;
+  const auto within = [&](int i, int64_t low, int64_t high) {
+    return sizes[i] >= low && sizes[i] <= high;
+  };
+  CFA_REQUIRE(
+      sizes.size() == 5 && within(0, 2, 32) && within(1, 2, 32) && sizes[0] % 2 == 0 &&
+          sizes[1] % 2 == 0 && within(2, 1, 256) && within(3, 1, 1024) && within(4, 0, 64),
+      "expected even block sides up to 32, and up to 256 outputs, 1024 channels, 64 blocks");
+  const conv::Shape shape{int(sizes[0]), int(sizes[1]), int(sizes[2]), int(sizes[3]),
+                          int(sizes[4])};
+  const auto [y, x] = O::frame_axes(mosaic, period, shift, sizes);
+  mosaic = O::checked(mosaic, mosaic, ScalarType::Float);
+  weights = O::checked(weights, mosaic, ScalarType::Byte);
+  CFA_REQUIRE(packed_bytes(fast) && weights.numel() == 4 * shape.packed_size(fast) &&
+                  reinterpret_cast<uintptr_t>(weights.data_ptr()) % 16 == 0,
+              "the weights are not packed for this device and precision");
+  Tensor out = O::allocate(mosaic, {mosaic.size(0), shape.outputs, y.size, x.size});
+  if (out.numel())
+    Host(mosaic).run(ReconstructConv{mosaic.size(0), y, x, shape, float(scale), fast,
+                                     O::data<float>(mosaic), O::data<float>(weights),
+                                     O::data<float>(out)});
+  return out;
+}
+
 }  // namespace
 
 int64_t cpu::thread_count() { return torch::stable::get_num_threads(); }
@@ -76,7 +103,10 @@ int64_t packed_bytes(bool fast) {
   return fast ? kernels.fast_bytes : kernels.exact_bytes;
 }
 
-STABLE_TORCH_LIBRARY_IMPL(cfa_ext, CPU, library) { Ops<Host>::implement(library); }
+STABLE_TORCH_LIBRARY_IMPL(cfa_ext, CPU, library) {
+  Ops<Host>::implement(library);
+  library.impl("reconstruct_conv", TORCH_BOX(&reconstruct_conv));
+}
 
 PYBIND11_MODULE(_cfa_ext_cpu, module) {
   module.attr("compiler") = __VERSION__;

@@ -79,9 +79,7 @@ void find_features(const Weights<T>& w, int first_quad, TaskScratch<T>& s) {
 CFA_INLINE void transform_input(float (&d)[16][kRegionQuads], int line_step, int step) {
   for (int i = 0; i < 4 * line_step; i += line_step) {
     CFA_SIMD for (int q = 0; q < kRegionQuads; ++q) {
-      const float a = d[i][q], b = d[i + step][q], c = d[i + 2 * step][q], e = d[i + 3 * step][q];
-      d[i][q] = a - c, d[i + step][q] = b + c, d[i + 2 * step][q] = c - b,
-      d[i + 3 * step][q] = b - e;
+      winograd_input(d[i][q], d[i + step][q], d[i + 2 * step][q], d[i + 3 * step][q]);
     }
   }
 }
@@ -134,14 +132,16 @@ void find_exponents(const Layer& layer, TaskScratch<T>& s) {
       const int output = group * kRows + r;
       const float scale = layer.scale[output], bias = layer.bias[output];
       for (int q = 0; q < kQuads; q += kFloats) {
-        Wrapping lines[2][4];
+        Wrapping lines[2][4], quad[4];
         CFA_UNROLL for (int i = 0; i < 4; ++i) {
-          const auto m = [&](int j) { return Wrapping(load(s.terms[4 * i + j][r] + q)); };
-          lines[0][i] = m(0) + m(1) + m(2), lines[1][i] = m(1) - m(2) - m(3);
+          winograd_output([&](int j) { return Wrapping(load(s.terms[4 * i + j][r] + q)); },
+                          lines[0][i], lines[1][i]);
+        }
+        CFA_UNROLL for (int x = 0; x < 2; ++x) {
+          winograd_output([&](int i) { return lines[x][i]; }, quad[x], quad[2 + x]);
         }
         CFA_UNROLL for (int corner = 0; corner < 4; ++corner) {
-          const Wrapping* m = lines[corner % 2];
-          const Vector<T> sum = Vector<T>(corner < 2 ? m[0] + m[1] + m[2] : m[1] - m[2] - m[3]);
+          const Vector<T> sum = Vector<T>(quad[corner]);
           store(s.values[corner][output] + q,
                 __builtin_convertvector(sum, Vector<float>) * scale + bias);
         }

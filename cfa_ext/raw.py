@@ -1,0 +1,103 @@
+"""Camera RAW files: LibRaw unpacks them, and a model takes the place of its demosaicking."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from cfa_ext.files import StrPath
+from cfa_ext.pattern import Pattern
+
+RAW_SUFFIXES = (
+    *(".3fr", ".arw", ".cr2", ".cr3", ".crw", ".dcr", ".dng", ".erf", ".iiq", ".kdc", ".mef"),
+    *(".mos", ".mrw", ".nef", ".nrw", ".orf", ".pef", ".raf", ".raw", ".rw2", ".rwl", ".sr2"),
+    *(".srf", ".srw"),
+)
+XYZ_FROM_SRGB = (0.4124, 0.3576, 0.1805), (0.2126, 0.7152, 0.0722), (0.0193, 0.1192, 0.9505)
+
+
+@dataclass
+class Raw:
+    """`raw.develop(camera.reconstruct(raw.balanced(), raw.pattern))` is the photograph."""
+
+    mosaic: Tensor  # (1,H,W) without the margins: 0 is the black level, and 1 the white
+    pattern: Pattern
+    gains: Tensor  # the white balance at each site of the tile; the least is 1
+    matrix: Tensor  # from balanced camera colours to linear sRGB
+    flip: int  # LibRaw's: 1 mirrors, 2 turns upside down, and then 4 transposes
+    aspect: float  # a pixel's width over its height
+
+    def balanced(self) -> Tensor:
+        """Every colour clips at the same level, so that what saturated the sensor stays white."""
+        return _repeated(self.gains, self.mosaic.shape[1:]).mul(self.mosaic).clamp_(0, 1)
+
+    def develop(self, rgb: Tensor) -> Tensor:
+        """Camera colours (3,H,W) to upright linear sRGB."""
+        if len(rgb) != 3:
+            raise ValueError(f"a RAW file needs a model with three outputs, not {len(rgb)}")
+        rgb = (self.matrix.to(rgb) @ rgb.flatten(1)).view_as(rgb).clamp_(0, 1)
+        if self.aspect != 1:
+            stretch = max(1, 1 / self.aspect), max(1, self.aspect)
+            size = [round(side * by) for side, by in zip(rgb.shape[1:], stretch, strict=True)]
+            rgb = functional.interpolate(rgb[None], size, mode="bilinear")[0]
+        if axes := [axis for bit, axis in ((1, 2), (2, 1)) if self.flip & bit]:
+            rgb = rgb.flip(axes)
+        return rgb.mT.contiguous() if self.flip & 4 else rgb
+
+
+def read_raw(path: StrPath) -> Raw:
+    try:
+        import rawpy
+    except ImportError:
+        raise ValueError(f"{path} is a RAW file, which needs rawpy: pip install rawpy") from None
+    try:
+        with Path(path).open("rb") as file, rawpy.imread(file) as raw:
+            if raw.raw_type != rawpy.RawType.Flat or raw.num_colors < 3:
+                raise ValueError(f"{path} is no colour mosaic: it is demosaicked, or monochrome")
+            return _unpack(raw)
+    except (rawpy.LibRawError, NotImplementedError) as error:
+        cause = error.args[0].decode() if isinstance(error.args[0], bytes) else error
+        raise ValueError(f"cannot read {path} as a RAW file: {cause}") from None
+
+
+def _unpack(raw: Any) -> Raw:
+    rows, columns = raw.raw_pattern.shape
+    margins = raw.sizes.top_margin, raw.sizes.left_margin
+    sites = np.array(
+        [
+            [raw.raw_color(margins[0] + y, margins[1] + x) for x in range(columns)]
+            for y in range(rows)
+        ]
+    )
+    pattern = Pattern(tuple("".join(chr(raw.color_desc[i]) for i in row) for row in sites))
+
+    black = np.array(raw.black_level_per_channel, np.float32)
+    mosaic = torch.from_numpy(raw.raw_image_visible.astype(np.float32))[None]
+    mosaic -= _repeated(torch.from_numpy(black[sites]), mosaic.shape[1:])
+    # Many sensors saturate a little under their stated white, which would leave highlights pink.
+    white, brightest = raw.white_level - float(black.min()), mosaic.max().item()
+    mosaic /= brightest if 0.75 * white < brightest < white else white
+
+    as_shot = np.array(raw.camera_whitebalance)
+    gains = as_shot if (as_shot[:3] > 0).all() else np.array(raw.daylight_whitebalance)
+    gains[3] = gains[3] or gains[1]
+    matrix = raw.color_matrix[:, :3]
+    if matrix[0, 0] <= 0.125:  # the file has none, so LibRaw's table of cameras serves
+        from_srgb = raw.rgb_xyz_matrix[:3] @ np.array(XYZ_FROM_SRGB)
+        known = from_srgb.sum(1).all()
+        matrix = np.linalg.inv(from_srgb / from_srgb.sum(1, keepdims=True)) if known else np.eye(3)
+    if pattern.letters != "RGB":  # a model for other filters gives RGB by itself
+        gains, matrix = np.ones(4), np.eye(3)
+    by_site = torch.from_numpy(gains[sites] / gains[sites].min()).float()
+    matrix = torch.from_numpy(matrix.astype(np.float32))
+    return Raw(mosaic, pattern, by_site, matrix, raw.sizes.flip, raw.sizes.pixel_aspect)
+
+
+def _repeated(tile: Tensor, size: torch.Size) -> Tensor:
+    repeats = (math.ceil(side / period) for side, period in zip(size, tile.shape, strict=True))
+    return tile.repeat(*repeats)[: size[0], : size[1]]
