@@ -18,7 +18,7 @@ RAW_SUFFIXES = (
     *(".mos", ".mrw", ".nef", ".nrw", ".orf", ".pef", ".raf", ".raw", ".rw2", ".rwl", ".sr2"),
     *(".srf", ".srw"),
 )
-XYZ_FROM_SRGB = (0.4124, 0.3576, 0.1805), (0.2126, 0.7152, 0.0722), (0.0193, 0.1192, 0.9505)
+CELL = 16  # pixels, over which a reconstruction's colour is held to the readings'
 
 
 @dataclass
@@ -34,12 +34,14 @@ class Raw:
 
     def balanced(self) -> Tensor:
         """Every colour clips at the same level, so that what saturated the sensor stays white."""
-        return _repeated(self.gains, self.mosaic.shape[1:]).mul(self.mosaic).clamp_(0, 1)
+        return _repeated(self.gains, self.mosaic.shape[1:]).mul(self.mosaic).clamp_(-1, 1)
 
     def develop(self, rgb: Tensor) -> Tensor:
         """Camera colours (3,H,W) to upright linear sRGB."""
         if len(rgb) != 3:
             raise ValueError(f"a RAW file needs a model with three outputs, not {len(rgb)}")
+        if self.pattern.letters == "RGB":
+            rgb = self._cast(rgb).add_(rgb)
         rgb = (self.matrix.to(rgb) @ rgb.flatten(1)).view_as(rgb).clamp_(0, 1)
         if self.aspect != 1:
             stretch = max(1, 1 / self.aspect), max(1, self.aspect)
@@ -48,6 +50,19 @@ class Raw:
         if axes := [axis for bit, axis in ((1, 2), (2, 1)) if self.flip & bit]:
             rgb = rgb.flip(axes)
         return rgb.mT.contiguous() if self.flip & 4 else rgb
+
+    def _cast(self, rgb: Tensor) -> Tensor:
+        """How the readings differ from `rgb` on local average. A model's bias, too small to
+        count in linear light, would tint the shadows of an sRGB picture.
+        """
+        readings, (rows, columns) = self.balanced()[0].to(rgb), self.pattern.period
+        cells = max(1, rgb.shape[1] // CELL), max(1, rgb.shape[2] // CELL)
+        cast, sites = rgb.new_zeros(3, *cells), "".join(self.pattern.rows)
+        for (y, x), letter in zip(np.ndindex(rows, columns), sites, strict=True):
+            colour = "RGB".index(letter)
+            misfit = readings[y::rows, x::columns] - rgb[colour, y::rows, x::columns]
+            cast[colour] += functional.adaptive_avg_pool2d(misfit[None], cells)[0] / sites.count(letter)
+        return functional.interpolate(cast[None], rgb.shape[1:], mode="bilinear")[0]
 
 
 def read_raw(path: StrPath) -> Raw:
@@ -76,6 +91,7 @@ def _unpack(raw: Any) -> Raw:
     )
     pattern = Pattern(tuple("".join(chr(raw.color_desc[i]) for i in row) for row in sites))
 
+    flip, aspect = raw.sizes.flip, raw.sizes.pixel_aspect
     black = np.array(raw.black_level_per_channel, np.float32)
     mosaic = torch.from_numpy(raw.raw_image_visible.astype(np.float32))[None]
     mosaic -= _repeated(torch.from_numpy(black[sites]), mosaic.shape[1:])
@@ -83,19 +99,41 @@ def _unpack(raw: Any) -> Raw:
     white, brightest = raw.white_level - float(black.min()), mosaic.max().item()
     mosaic /= brightest if 0.75 * white < brightest < white else white
 
-    as_shot = np.array(raw.camera_whitebalance)
-    gains = as_shot if (as_shot[:3] > 0).all() else np.array(raw.daylight_whitebalance)
-    gains[3] = gains[3] or gains[1]
-    matrix = raw.color_matrix[:, :3]
-    if matrix[0, 0] <= 0.125:  # the file has none, so LibRaw's table of cameras serves
-        from_srgb = raw.rgb_xyz_matrix[:3] @ np.array(XYZ_FROM_SRGB)
-        known = from_srgb.sum(1).all()
-        matrix = np.linalg.inv(from_srgb / from_srgb.sum(1, keepdims=True)) if known else np.eye(3)
-    if pattern.letters != "RGB":  # a model for other filters gives RGB by itself
-        gains, matrix = np.ones(4), np.eye(3)
+    gains, matrix = np.ones(4), torch.eye(3)
+    if pattern.letters == "RGB":  # a model for other filters gives RGB by itself
+        as_shot = np.array(raw.camera_whitebalance)
+        gains = as_shot if (as_shot[:3] > 0).all() else np.array(raw.daylight_whitebalance)
+        gains[3] = gains[3] or gains[1]
+        matrix = _measure_matrix(raw, sites, black)
     by_site = torch.from_numpy(gains[sites] / gains[sites].min()).float()
-    matrix = torch.from_numpy(matrix.astype(np.float32))
-    return Raw(mosaic, pattern, by_site, matrix, raw.sizes.flip, raw.sizes.pixel_aspect)
+    return Raw(mosaic, pattern, by_site, matrix, flip, aspect)
+
+
+def _measure_matrix(raw: Any, sites: np.ndarray, black: np.ndarray) -> Tensor:
+    """LibRaw takes it from the file or from one of its tables, and not all of those are exposed.
+    So it is given three stripes to render, each a grey with a little more of one colour.
+    """
+    stripes = 0.4 + 0.1 * np.eye(3)
+    image, (rows, columns) = raw.raw_image_visible, sites.shape
+    for y, x in np.ndindex(rows, columns):
+        site, level = image[y::rows, x::columns], black[sites[y, x]]
+        colours = stripes[:, "RGB".index(chr(raw.color_desc[sites[y, x]]))]
+        for stripe, colour in zip(np.array_split(site, 3), colours, strict=True):
+            stripe[:] = round(level + colour * (raw.white_level - black.min()))
+    rendered = raw.postprocess(
+        half_size=True,
+        user_wb=[1, 1, 1, 1],
+        user_flip=0,
+        gamma=(1, 1),
+        no_auto_bright=True,
+        adjust_maximum_thr=0,
+        output_bps=16,
+    )
+    if abs(rendered.shape[0] - len(image) / 2) > 2 and raw.sizes.pixel_aspect == 1:
+        raise NotImplementedError("its pixels lie on a diagonal grid")
+    seen = rendered[len(rendered) * np.array([1, 3, 5]) // 6, rendered.shape[1] // 2] / 65535
+    matrix = torch.from_numpy(np.linalg.solve(stripes, seen).T).float()
+    return matrix / matrix.sum(1, keepdim=True)  # white stays white, whatever the rounding
 
 
 def _repeated(tile: Tensor, size: torch.Size) -> Tensor:
