@@ -93,10 +93,14 @@ def reconstruct(
     normalise: bool,
     fast: bool,
     candidate: int = 0,
+    sizes: tuple[int, int, int, int] = reference.PAPER_SIZES,
 ) -> Tensor:
-    """The paper's whole decoder in one kernel, (N,1,H,W) to (N,3,H,W); not differentiable."""
+    """The paper's whole decoder in one kernel, (N,1,H,W) to (N,outputs,H,W); not differentiable.
+
+    `sizes` are the block's height and width, the outputs and the proposals.
+    """
     return _native.reconstruct.default(
-        mosaic.detach(), packed, period, shift, scale, offset, normalise, fast, candidate
+        mosaic.detach(), packed, period, shift, scale, offset, normalise, fast, candidate, sizes
     )
 
 
@@ -174,8 +178,8 @@ _define(
 )
 _define(
     "reconstruct(Tensor mosaic, Tensor packed, int[] period, int[] shift, float scale,"
-    " float offset, bool normalise, bool fast, int candidate) -> Tensor",
-    lambda mosaic, *_: mosaic.new_empty(mosaic.shape[0], 3, *mosaic.shape[2:]),
+    " float offset, bool normalise, bool fast, int candidate, int[] sizes) -> Tensor",
+    lambda mosaic, *rest: mosaic.new_empty(mosaic.shape[0], rest[-1][2], *mosaic.shape[2:]),
 )
 _define(
     "reconstruct_conv(Tensor mosaic, Tensor packed, int[] period, int[] shift, float scale,"

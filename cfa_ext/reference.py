@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 GATE_FLOOR = 1e-3
+PAPER_SIZES = 8, 8, 3, 24  # a block's height and width, outputs, and proposals
 
 
 def selection(logits: Tensor, alpha: float | Tensor) -> Tensor:
@@ -55,22 +56,31 @@ def source_pixels(grid: Tensor, size: int, period: int, shift: int) -> Tensor:
     )
 
 
-def decode(s: Tensor, weights: Mapping[str, Tensor], offset: float, normalise: bool) -> Tensor:
-    """The paper's decoder with 8x8 blocks, as convolutions: (N,1,H,W) to (N,3,H-16,W-16)."""
+def decode(
+    s: Tensor,
+    weights: Mapping[str, Tensor],
+    offset: float,
+    normalise: bool,
+    sizes: tuple[int, int, int, int] = PAPER_SIZES,
+) -> Tensor:
+    """The paper's decoder as convolutions over blocks; it drops one block all round."""
+    down, across, outputs, proposals = sizes
 
     def convolve(x: Tensor, name: str, taps: int) -> Tensor:
         kernel = weights[f"{name}.weight"].unflatten(1, (taps, taps, -1)).permute(0, 3, 1, 2)
         return functional.conv2d(x, kernel, weights.get(f"{name}.bias"))
 
-    blocks = functional.pixel_unshuffle(s, 8).contiguous(memory_format=torch.channels_last)
+    tiled = s[:, 0].unflatten(2, (-1, across)).unflatten(1, (-1, down))
+    blocks = tiled.transpose(2, 3).flatten(3).permute(0, 3, 1, 2)
     products = convolve(torch.log(blocks + offset), "products", 3).exp().permute(0, 2, 3, 1)
-    proposals = dense(products.unflatten(3, (64, -1)), weights["mix.weight"], weights["mix.bias"])
+    by_pixel = products.unflatten(3, (down, across, -1))
+    mixed = dense(by_pixel, weights["mix.weight"], weights["mix.bias"])
     features = blocks
     for name, taps in ("conv1", 1), ("conv2", 2), ("conv3", 2):
         features = convolve(features, name, taps).relu()
     gates = convolve(features, "gates", 1).relu().permute(0, 2, 3, 1)
-    out = gate_sum(proposals.unflatten(4, (3, -1)), gates.unflatten(3, (64, 3, -1)), normalise)
-    return functional.pixel_shuffle(out.permute(0, 4, 3, 1, 2).flatten(1, 2), 8)
+    out = gate_sum(mixed.unflatten(5, (outputs, proposals)), gates.unflatten(3, sizes), normalise)
+    return out.permute(0, 5, 1, 3, 2, 4).flatten(4).flatten(2, 3)
 
 
 def reconstruct(
@@ -81,14 +91,16 @@ def reconstruct(
     scale: float,
     offset: float,
     normalise: bool,
+    sizes: tuple[int, int, int, int] = PAPER_SIZES,
 ) -> Tensor:
     """Takes the decoder's `state_dict()` where the op takes packed weights."""
     height, width = mosaic.shape[2:]
     s = (mosaic * scale).clamp(0, 1)
-    for axis, size in enumerate((height, width)):
-        grid = torch.arange(-8, math.ceil((size + shift[axis]) / 8) * 8 + 8, device=s.device)
+    for axis, (size, block) in enumerate(zip((height, width), sizes, strict=False)):
+        end = (math.ceil((size + shift[axis]) / block) + 1) * block
+        grid = torch.arange(-block, end, device=s.device)
         s = s.index_select(2 + axis, source_pixels(grid, size, period[axis], shift[axis]))
-    out = decode(s, weights, offset, normalise).clamp(0, 1)
+    out = decode(s, weights, offset, normalise, sizes).clamp(0, 1)
     return out[..., shift[0] : shift[0] + height, shift[1] : shift[1] + width]
 
 

@@ -177,7 +177,7 @@ CFA_INLINE int source_pixel(const Axis& axis, int on_grid) {
   return i < 0 ? wrap(i) : i > last ? last - wrap(last - i) : i;
 }
 
-CFA_INLINE int blocks(const Axis& axis) { return ceil_div(axis.size + axis.shift, paper::kBlock); }
+CFA_INLINE int blocks(const Axis& axis) { return ceil_div(axis.size + axis.shift, axis.block); }
 
 // A rectangle of blocks: its image, and its first pixel on the block grid.
 struct Region {
@@ -188,18 +188,20 @@ struct Region {
 // Cuts the batch into regions of Rows x Columns blocks.
 template <int Rows, int Columns>
 struct Regions {
-  int down, across;
+  int down, across, height, width;
   int64_t count;
 
   CFA_INLINE explicit Regions(const Reconstruct& p)
       : down(ceil_div(blocks(p.y), Rows)),
         across(ceil_div(blocks(p.x), Columns)),
+        height(Rows * p.y.block),
+        width(Columns * p.x.block),
         count(p.batch * down * across) {}
 
   CFA_INLINE Region operator[](int64_t i) const {
     const int64_t row = i / across;
-    return {row / down, int(row % down) * Rows * paper::kBlock,
-            int(i % across) * Columns * paper::kBlock};
+    return {row / down, int(row % down) * height,
+            int(i % across) * width};
   }
 };
 

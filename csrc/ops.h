@@ -284,24 +284,31 @@ struct Ops {
           "each period must divide the block and exceed its shift");
       CFA_REQUIRE(size >= period[i] && size < (1 << 30),
                   "each side must be from one period to 2^30");
-      return Axis{int(size), int(period[i]), int(shift[i])};
+      return Axis{int(size), int(period[i]), int(shift[i]), int(block[i])};
     };
     return {axis(0), axis(1)};
   }
 
+  static void check_packed(const Tensor& weights, int64_t bytes) {
+    CFA_REQUIRE(bytes && weights.numel() == bytes &&
+                    reinterpret_cast<uintptr_t>(weights.data_ptr()) % 16 == 0,
+                "the weights are not packed for this device, shape and precision");
+  }
+
   static Tensor reconstruct(Tensor mosaic, Tensor weights, Sizes period, Sizes shift, double scale,
-                            double offset, bool normalise, bool fast, int64_t candidate) {
+                            double offset, bool normalise, bool fast, int64_t candidate, Sizes sizes) {
     CFA_REQUIRE(offset > 0, "the log's offset must be positive");
-    const auto [y, x] = frame_axes(mosaic, period, shift, {paper::kBlock, paper::kBlock});
+    CFA_REQUIRE(sizes.size() == 4 && std::ranges::min(sizes) > 0 && std::ranges::max(sizes) <= 1024,
+                "expected a block's two sides, the outputs and the proposals, each up to 1024");
+    const paper::Shape shape{int(sizes[0]), int(sizes[1]), int(sizes[2]), int(sizes[3])};
+    const auto [y, x] = frame_axes(mosaic, period, shift, sizes);
     mosaic = checked(mosaic, mosaic, ScalarType::Float);
     weights = checked(weights, mosaic, ScalarType::Byte);
     const Device device(mosaic);
-    CFA_REQUIRE(packed_bytes(fast) && weights.numel() == packed_bytes(fast) &&
-                    reinterpret_cast<uintptr_t>(weights.data_ptr()) % 16 == 0,
-                "the weights are not packed for this device and precision");
-    Tensor out = allocate(mosaic, {mosaic.size(0), paper::kColours, y.size, x.size});
+    check_packed(weights, packed_bytes(fast, shape));
+    Tensor out = allocate(mosaic, {mosaic.size(0), shape.outputs, y.size, x.size});
     if (out.numel())
-      device.run(Reconstruct{mosaic.size(0), y, x, float(scale), float(offset), normalise, fast,
+      device.run(Reconstruct{mosaic.size(0), y, x, shape, float(scale), float(offset), normalise, fast,
                              int(candidate), data<float>(mosaic), weights.data_ptr(),
                              data<float>(out)});
     return out;

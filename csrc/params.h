@@ -92,30 +92,35 @@ struct Patches {
   float* light;  // (batch, filter_count, height, width)
 };
 
-// The paper's decoder, which the fused reconstruction is compiled for.
+// The paper's decoder. The CUDA kernel is compiled for these sizes; the CPU's takes any Shape.
 namespace paper {
 constexpr int kBlock = 8, kProposals = 24, kFeatures = 128, kColours = 3;
 constexpr int kPositions = kBlock * kBlock, kValues = kColours * kProposals;
+
+struct Shape {
+  int block_height = kBlock, block_width = kBlock, outputs = kColours, proposals = kProposals;
+};
 }  // namespace paper
 
 // One axis of a frame. The block grid starts `shift` pixels before the frame does.
 struct Axis {
-  int size, period, shift;
+  int size, period, shift, block;
 };
 
 struct Reconstruct {
   int64_t batch;
   Axis y, x;
+  paper::Shape shape;
   float scale;   // from the mosaic's units to the sensor's
   float offset;  // inside the log
   bool normalise, fast;
   int candidate;        // CUDA: which compiled shape to run; 0 is the device's default
   const float* mosaic;  // (batch, 1, y.size, x.size)
-  const void* weights;  // as cfa_ext/packing.py lays them out
-  float* out;           // (batch, 3, y.size, x.size)
+  const void* weights;  // as cfa_ext/decoders/packing.py lays them out
+  float* out;           // (batch, shape.outputs, y.size, x.size)
 };
 
-// Bytes of packed weights that the back end reads; 0 if it has no kernel of that precision.
-int64_t packed_bytes(bool fast);
+// Bytes of packed weights that the back end reads; 0 if it has no kernel for these.
+int64_t packed_bytes(bool fast, const paper::Shape& shape = {});
 
 }  // namespace cfa

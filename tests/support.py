@@ -8,6 +8,7 @@ import torch
 
 import cfa_ext
 from cfa_ext import kernels
+from cfa_ext.camera import full_scale
 from cfa_ext.cli import main
 from cfa_ext.decoders import PaperDecoder
 
@@ -24,9 +25,10 @@ def decibels(a, b):
     return -10 * (a.double().cpu() - b.double().cpu()).square().mean().log10().item()
 
 
-def random_camera(pattern="GB/RG", normalise=True, offset=0.03, **shape):
+def random_camera(pattern="GB/RG", normalise=True, offset=0.03, optics=None, **shape):
     """Untrained, but every weight matters and the output stays inside (0, 1)."""
-    sensor = cfa_ext.Sensor(pattern)
+    sensor = cfa_ext.Sensor(pattern, optics=optics)
+    shape["outputs"] = sensor.optics.outputs
     decoder = PaperDecoder(
         PaperDecoder.block_for(sensor.period), offset=offset, normalise=normalise, **shape
     )
@@ -44,9 +46,10 @@ def random_camera(pattern="GB/RG", normalise=True, offset=0.03, **shape):
 def float64_reconstruction(camera, mosaic, shift=(0, 0)):
     decoder, tile = camera.decoder, camera.pattern
     weights = {name: w.cpu().double() for name, w in decoder.state_dict().items()}
-    scale = 1 if "W" in str(tile) else 1 / 3
+    scale = full_scale(camera.sensor)
+    options = decoder.offset, decoder.normalise, decoder.sizes
     return cfa_ext.reference.reconstruct(
-        mosaic.cpu().double(), weights, tile.period, shift, scale, decoder.offset, decoder.normalise
+        mosaic.cpu().double(), weights, tile.period, shift, scale, *options
     )
 
 

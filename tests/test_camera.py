@@ -52,7 +52,7 @@ def test_reconstruct_matches_the_twin_in_any_phase(device, precision):
 @pytest.mark.parametrize("piece_blocks", [1, 6, 1024])
 def test_pieces_leave_no_seams(device, piece_blocks, monkeypatch):
     camera = random_camera("cfz").to(device)
-    camera.decoder.fused = None
+    monkeypatch.setattr(camera.decoder.fused, "run", lambda *_: None)
     monkeypatch.setattr(type(camera.decoder), "piece_blocks", piece_blocks)
     mosaic = torch.rand(3, 1, 21, 43)
     got = camera.reconstruct(mosaic, pattern="GWWR/WWWW/WWWW/BWWG")

@@ -1,7 +1,7 @@
 """Lays out a decoder's weights as the fused kernels read them.
 
-`float32` and `int16` mirror `Weights` in csrc/cpu/reconstruct.h; `fragments` mirrors the stages of
-csrc/cuda/weight_ring.cuh. The conv decoder's layout mirrors csrc/cpu/conv_params.h.
+`float32` and `int16` mirror `Layer` in csrc/cpu/layer.h; `fragments` mirrors the stages of
+csrc/cuda/weight_ring.cuh. The conv decoder's layout mirrors csrc/cpu/winograd.h.
 """
 
 import math
@@ -13,7 +13,7 @@ from torch.nn import functional
 
 QUANTUM = 8191  # the CPU kernel's largest 16-bit activation
 TYPICAL_LIGHT = 0.1  # rounding the log layer's weights costs nothing at this level
-POSITIONS = 64
+POSITIONS, FEATURES = 64, 128
 PANEL, PAD = 48, 16
 WINOGRAD = torch.tensor([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2  # F(2, 3) on the taps
 
@@ -85,30 +85,44 @@ def _quantise(weight: Tensor, reach: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _for_cpu(w: Mapping[str, Tensor], offset: float, pairs: bool) -> Tensor:
+    positions, values = w["conv1.weight"].shape[1], len(w["mix.weight"])
+    # Zeros fill each layer up to the kernel's sizes.
+    depth, count = positions + positions % 2, values + -values % 12
+
+    def filled(name: str, copies: int, outputs: int, taps: int, inputs: int) -> tuple[Tensor, Tensor]:
+        weight = w[f"{name}.weight"].unflatten(0, (copies, -1)).unflatten(2, (taps, -1))
+        bias = w.get(f"{name}.bias", torch.zeros(copies * weight.shape[1])).view(copies, -1)
+        more = outputs - weight.shape[1]
+        weight = functional.pad(weight, (0, inputs - weight.shape[3], 0, 0, 0, more))
+        return weight.flatten(0, 1), functional.pad(bias, (0, more)).flatten()
+
     def layer(weight: Tensor, unit: Tensor | None, bias: Tensor, group: int, copies: int) -> Tensor:
         words = weight if unit is None else weight.short().view(torch.int32)
         grouped = words.unflatten(0, (-1, group)).transpose(1, 2)
         return _bytes(copies, grouped, torch.ones_like(bias) if unit is None else unit, bias)
 
-    def plain(name: str, group: int, copies: int = 1, short: bool = pairs) -> Tensor:
-        weight = w[f"{name}.weight"]
+    def plain(name: str, group: int, copies: int, *shape: int, short: bool = pairs) -> Tensor:
+        weight, bias = filled(name, copies, *shape)
+        weight = weight.flatten(1)
         weight, unit = _quantise(weight, weight.abs().sum(1)) if short else (weight, None)
-        return layer(weight, unit, w[f"{name}.bias"], group, copies)
+        return layer(weight, unit, bias, group, copies)
 
-    taps = w["products.weight"]
-    terms = _winograd(taps.unflatten(1, (9, 64))).flatten(1)
-    bias, scale = torch.zeros(len(taps)), None
+    taps, bias = filled("products", positions, count, 9, depth)
+    terms, scale = _winograd(taps).flatten(1), None
     if pairs:
         low, high, typical = (math.log(light + offset) for light in (0, 1, TYPICAL_LIGHT))
-        terms, unit = _quantise(terms, taps.abs().sum(1))
-        gain = 4 * terms.unflatten(1, (16, 64))[:, 5].sum(1) * unit  # only term 5 sees a constant
-        bias = taps.sum(1) * typical + gain * ((low + high) / 2 - typical)
+        terms, unit = _quantise(terms, taps.abs().sum((1, 2)))
+        gain = 4 * terms.unflatten(1, (16, -1))[:, 5].sum(1) * unit  # only term 5 sees a constant
+        bias = taps.sum((1, 2)) * typical + gain * ((low + high) / 2 - typical)
         scale = unit * (high - low) / (2 * QUANTUM)
-    by_position = _bytes(
-        POSITIONS, layer(terms, scale, bias, 6, POSITIONS), plain("gates", 6, POSITIONS)
-    )
-    shared = plain("conv1", 8, short=False), plain("conv2", 8), plain("conv3", 8), plain("mix", 6)
-    return _bytes(1, *shared, by_position)[0]
+    gates = plain("gates", 6, positions, count, 1, FEATURES)
+    return _bytes(
+        1,
+        plain("conv1", 8, 1, FEATURES, 1, depth, short=False),
+        *(plain(name, 8, 1, FEATURES, 4, FEATURES) for name in ("conv2", "conv3")),
+        plain("mix", 6, 1, count, 1, count),
+        _bytes(positions, layer(terms, scale, bias, 6, positions), gates),
+    )[0]
 
 
 def _fragments(weight: Tensor) -> Tensor:

@@ -1,14 +1,15 @@
 """The paper's two-path reconstruction network (section 3.2 and Figure 1)."""
 
 import math
+import warnings
 from collections.abc import Callable
 
 from torch import Tensor, nn
 
-from cfa_ext import ops
+from cfa_ext import ops, reference
 from cfa_ext.decoders.base import Decoder, Framing, from_blocks, to_blocks, windows
 from cfa_ext.decoders.fused import FusedKernel
-from cfa_ext.decoders.packing import pack
+from cfa_ext.decoders.packing import FEATURES, pack
 
 
 class PaperDecoder(Decoder):
@@ -51,8 +52,8 @@ class PaperDecoder(Decoder):
         for layer in self.mix, self.conv1, self.conv2, self.conv3, self.gates:
             nn.init.kaiming_uniform_(layer.weight, nonlinearity="linear")  # variance 1 / fan-in
             nn.init.zeros_(layer.bias)
-        fusable = (*block, outputs, proposals, features) == (8, 8, 3, 24, 128)
-        self.fused = FusedKernel() if fusable else None
+        self.sizes = *self.block, outputs, proposals
+        self.fused = FusedKernel()
         self.candidate = 0  # which compiled shape runs on a GPU
 
     def forward(self, s: Tensor) -> Tensor:
@@ -81,11 +82,21 @@ class PaperDecoder(Decoder):
         return pack(layout, {name: w.cpu() for name, w in self.state_dict().items()}, self.offset)
 
     def launch(self, mosaic: Tensor, packed: Tensor, f: Framing, fast: bool) -> Tensor:
-        options = self.offset, self.normalise, fast, self.candidate
+        options = self.offset, self.normalise, fast, self.candidate, self.sizes
         return ops.reconstruct(mosaic, packed, f.period, f.shift, f.scale, *options)
 
     def reconstruct(
         self, mosaic: Tensor, framing: Framing, fast: bool, probe: Callable[[], Tensor]
     ) -> Tensor:
-        out = self.fused.run(self, mosaic, framing, fast, probe) if self.fused else None
+        if mosaic.is_cpu:
+            fits = max(self.block) <= 16 and self.mix.in_features <= 1024
+            fits &= self.conv1.out_features <= FEATURES
+        else:
+            fits = self.sizes == reference.PAPER_SIZES and self.conv1.out_features == FEATURES
+        out = self.fused.run(self, mosaic, framing, fast, probe) if fits else None
+        if fast and not fits:
+            warnings.warn(
+                f"this model runs on strips, as {mosaic.device.type} has no fused kernel for its sizes",
+                stacklevel=2,
+            )
         return super().reconstruct(mosaic, framing, fast, probe) if out is None else out

@@ -9,6 +9,7 @@
 #include <functional>
 #include <memory>
 #include <numeric>
+#include <span>
 #include <tuple>
 #include <type_traits>
 #include <utility>
@@ -19,7 +20,7 @@
 #endif
 
 #include "../sampling.h"
-#include "conv_params.h"
+#include "shapes.h"
 
 // A loop whose iterations are independent.
 #define CFA_SIMD _Pragma("omp simd")
@@ -45,7 +46,7 @@ struct Kernels {
         Product<float>, Product<double>, GateSum<float>, GateSum<double>, GateSumBackward<float>,
         GateSumBackward<double>, Patches, Reconstruct, ReconstructConv>
       table;
-  int64_t exact_bytes, fast_bytes;
+  bool has_pairs;
 };
 
 namespace portable {

@@ -20,4 +20,4 @@ constexpr Table<Params...> fill(const Table<Params...>*) {
 }
 
 constexpr Kernels kKernels = {fill(static_cast<const decltype(Kernels::table)*>(nullptr)),
-                              sizeof(Weights<float>), kHasPairs ? sizeof(Weights<Pair>) : 0};
+                              kHasPairs};

@@ -12,25 +12,36 @@ template <class T>
 constexpr int kPerWord = std::is_same_v<T, Pair> ? 2 : 1;
 
 // Weights are in groups of outputs, in the order in which the micro-kernel reads them.
-template <class T, int Outputs, int Taps, int Channels, int Group>
+template <class T, int Taps, int Group>
 struct Layer {
-  using Word = T;
-  static constexpr int kGroups = Outputs / Group, kGroup = Group, kTaps = Taps;
-  static constexpr int kWords = Channels / kPerWord<T>;
-  T weight[kGroups][Taps][kWords][Group];
-  float scale[Outputs], bias[Outputs];
-};
+  static constexpr int kGroup = Group, kTaps = Taps;
 
-// Adds one tap of one group to `sums`. `in` points into the first of planes that are Plane apart.
-template <int Plane, class Layer, class Sums>
-CFA_INLINE void add_tap(const Layer& layer, int group, int tap, const typename Layer::Word* in,
-                        Sums& sums) {
-  const auto* weight = layer.weight[group][tap][0];
-  for (int c = 0; c < Layer::kWords; ++c, weight += Layer::kGroup, in += Plane) {
-    __builtin_prefetch(weight + 512);
-    sums.add(weight, 1, in, kFloats);
+  // Takes its weights from the front of `packed`.
+  Layer(const float*& packed, int outputs, int channels)
+      : groups(outputs / Group),
+        words(channels / kPerWord<T>),
+        weight(reinterpret_cast<const T*>(packed)),
+        scale(packed + outputs * Taps * words),
+        bias(scale + outputs) {
+    packed = bias + outputs;
   }
-}
+
+  // Adds one tap of one group to `sums`. `in` points into the first of planes that are Plane apart.
+  template <int Plane, class Sums>
+  CFA_INLINE void add_tap(int group, int tap, const T* in, Sums& sums) const {
+    const T* next = weight + (group * Taps + tap) * words * Group;
+    const T* end = next + words * Group;
+    do {
+      __builtin_prefetch(next + 512);
+      sums.add(next, 1, in, kFloats);
+      next += Group, in += Plane;
+    } while (next != end);
+  }
+
+  int groups, words;
+  const T* weight;  // (groups, Taps, words, Group)
+  const float *scale, *bias;
+};
 
 CFA_INLINE Vector<float> relu(Vector<float> v) { return v > 0 ? v : 0; }
 
@@ -60,16 +71,16 @@ CFA_INLINE Pair pair_of(float low, float high) {
   return Pair((bits_as<uint32_t>(low + kRound) & 0xffff) | bits_as<uint32_t>(high + kRound) << 16);
 }
 
-// Takes values that are not negative. A window needs one unit for all its blocks: `shared`.
+// Takes `count` planes that are not negative. A window needs one unit for all its blocks: `shared`.
 template <class T, int Channels, int Plane>
 CFA_INLINE void take(const float (&values)[Channels][Plane], Input<T, Channels, Plane>& in,
-                     bool shared = false) {
+                     int count = Channels, bool shared = false) {
   if constexpr (kPerWord<T> == 1) {
-    memcpy(in.planes, values, sizeof values);
+    memcpy(in.planes, values, count * sizeof values[0]);
   } else {
     for (int i = 0; i < Plane; i += kFloats) {
       Vector<float> most[4] = {};
-      for (int c = 0; c < Channels; c += 4) {
+      for (int c = 0; c < count; c += 4) {
         CFA_UNROLL for (int j = 0; j < 4; ++j) {
           const Vector<float> v = load(values[c + j] + i);
           most[j] = most[j] > v ? most[j] : v;
@@ -81,7 +92,7 @@ CFA_INLINE void take(const float (&values)[Channels][Plane], Input<T, Channels, 
     if (shared) std::fill_n(in.unit, Plane, *std::max_element(in.unit, in.unit + Plane));
     float inverse[Plane];
     CFA_SIMD for (int i = 0; i < Plane; ++i) inverse[i] = 1 / in.unit[i];
-    for (int c = 0; c < Channels / 2; ++c) {
+    for (int c = 0; c < count / 2; ++c) {
       CFA_SIMD for (int i = 0; i < Plane; ++i) {
         in.planes[c][i] = pair_of(values[2 * c][i] * inverse[i], values[2 * c + 1][i] * inverse[i]);
       }
@@ -93,14 +104,14 @@ CFA_INLINE void take(const float (&values)[Channels][Plane], Input<T, Channels, 
 // that are Pitch apart.
 template <int Length, int Vectors, bool Relu, int Pitch = 0, class Layer, class T, int Channels,
           int Plane, int Outputs>
-CFA_INLINE void convolve(const Layer& layer, const Input<T, Channels, Plane>& in,
+CFA_INLINE void convolve(const Layer layer, const Input<T, Channels, Plane>& in,
                          float (&out)[Outputs][Plane]) {
   static_assert(Length % (Vectors * kFloats) == 0 && Length + (Pitch ? Pitch + 1 : 0) <= Plane);
-  for (int group = 0; group < Layer::kGroups; ++group)
+  for (int group = 0; group < layer.groups; ++group)
     for (int block = 0; block < Length; block += Vectors * kFloats) {
       Sums<T, Layer::kGroup, Vectors> sums;
       for (int tap = 0; tap < Layer::kTaps; ++tap)
-        add_tap<Plane>(layer, group, tap, in.planes[0] + block + tap / 2 * Pitch + tap % 2, sums);
+        layer.template add_tap<Plane>(group, tap, in.planes[0] + block + tap / 2 * Pitch + tap % 2, sums);
       CFA_UNROLL for (int r = 0; r < Layer::kGroup; ++r) {
         const int output = group * Layer::kGroup + r;
         const float scale = layer.scale[output], bias = layer.bias[output];

@@ -72,9 +72,7 @@ Tensor reconstruct_conv(Tensor mosaic, Tensor weights, Sizes period, Sizes shift
   const auto [y, x] = O::frame_axes(mosaic, period, shift, sizes);
   mosaic = O::checked(mosaic, mosaic, ScalarType::Float);
   weights = O::checked(weights, mosaic, ScalarType::Byte);
-  CFA_REQUIRE(packed_bytes(fast) && weights.numel() == 4 * shape.packed_size(fast) &&
-                  reinterpret_cast<uintptr_t>(weights.data_ptr()) % 16 == 0,
-              "the weights are not packed for this device and precision");
+  O::check_packed(weights, packed_bytes(fast) ? 4 * shape.packed_size(fast) : 0);
   Tensor out = O::allocate(mosaic, {mosaic.size(0), shape.outputs, y.size, x.size});
   if (out.numel())
     Host(mosaic).run(ReconstructConv{mosaic.size(0), y, x, shape, float(scale), fast,
@@ -98,9 +96,10 @@ int64_t mosaic_parts(const MosaicShape& s) {
   return std::bit_floor(std::clamp<uint64_t>(worthwhile, 1, 64));
 }
 
-int64_t packed_bytes(bool fast) {
-  const cpu::Kernels& kernels = *active.load()->kernels;
-  return fast ? kernels.fast_bytes : kernels.exact_bytes;
+int64_t packed_bytes(bool fast, const paper::Shape& shape) {
+  const paper::Padded padded(shape);
+  const bool runs = (!fast || active.load()->kernels->has_pairs) && padded.fits();
+  return runs ? 4 * padded.packed_size(fast) : 0;
 }
 
 STABLE_TORCH_LIBRARY_IMPL(cfa_ext, CPU, library) {

@@ -11,33 +11,40 @@ constexpr int kSide = 8, kPitch = kSide + 2;  // a region's blocks, and with its
 constexpr int kPlane = 144;  // its 100 slots, rounded up to whole steps of the micro-kernel
 constexpr int kTaskRegions = 4, kRegionQuads = kSide * kSide / 4;
 constexpr int kQuads = kTaskRegions * kRegionQuads;
+constexpr int kMaxDepth = kMaxSide * kMaxSide;
 
+// The layers that all positions share, and then each position's own two.
 template <class T>
 struct Weights {
-  Layer<float, kFeatures, 1, kPositions, 8> conv1;  // its terms cancel too much for 16 bits
-  Layer<T, kFeatures, 4, kFeatures, 8> conv2, conv3;
-  Layer<T, kValues, 1, kValues, kRows> mix;
-  struct {
-    Layer<T, kValues, 16, kPositions, kRows> products;  // a tap is one of Winograd's terms
-    Layer<T, kValues, 1, kFeatures, kRows> gates;
-  } at[kPositions];
+  Weights(const Padded& size, const float* packed)
+      : size(size),
+        conv1(packed, kFeatures, size.depth),
+        conv2(packed, kFeatures, kFeatures),
+        conv3(packed, kFeatures, kFeatures),
+        mix(packed, size.values, size.values),
+        by_position(packed) {}
+
+  Padded size;
+  Layer<float, 1, 8> conv1;  // its terms cancel too much for 16 bits
+  Layer<T, 4, 8> conv2, conv3;
+  Layer<T, 1, kRows> mix;
+  const float* by_position;
 };
 
 template <class T>
 struct alignas(64) TaskScratch {
   // One region's, by slot.
-  Input<float, kPositions, kPlane> light;
+  Input<float, kMaxDepth, kPlane> light;
   float hidden[kFeatures][kPlane];
   Input<T, kFeatures, kPlane> hidden_input;
   // The task's, by quad.
-  T logs[16][kPositions / kPerWord<T>][kQuads];
+  T logs[16 * kMaxDepth / kPerWord<T>][kQuads];  // by Winograd's term, then word
   float features[4][kFeatures][kQuads];
   Input<T, kFeatures, kQuads> gate_input[4];
   // One position's.
   T terms[16][kRows][kQuads];
-  float values[4][kValues][kQuads], gates[kValues][kQuads];
-  Input<T, kValues, kQuads> mix_input;
-  float out[kColours][kBlock][4][kQuads];  // one row of each block's pixels
+  float values[4][kMaxValues][kQuads], gates[kMaxValues][kQuads];
+  Input<T, kMaxValues, kQuads> mix_input;
 };
 
 // The slot of a quad's top left block, or equally of its window's.
@@ -45,16 +52,24 @@ constexpr int quad_slot(int quad) {
   return quad / (kSide / 2) * 2 * kPitch + quad % (kSide / 2) * 2;
 }
 
-inline void load_region(const Reconstruct& p, Region region, float (&light)[kPositions][kPlane]) {
-  int columns[kPitch * kBlock];
-  for (int x = 0; x < kPitch * kBlock; ++x)
-    columns[x] = source_pixel(p.x, region.left - kBlock + x);
-  for (int y = 0; y < kPitch * kBlock; ++y) {
-    const int64_t row = region.image * p.y.size + source_pixel(p.y, region.top - kBlock + y);
+// Where one row of each block's pixels waits to be stored: (output, pixel, corner, quad).
+inline int out_plane(const Reconstruct& p, int output, int x, int corner) {
+  return ((output * p.x.block + x) * 4 + corner) * kQuads;
+}
+
+inline void load_region(const Reconstruct& p, Region region, float (&light)[kMaxDepth][kPlane]) {
+  const int down = p.y.block, across = p.x.block;
+  int columns[kPitch * kMaxSide];
+  for (int x = 0; x < kPitch * across; ++x)
+    columns[x] = source_pixel<false>(p.x, region.left - across + x);
+  for (int y = 0; y < kPitch * down; ++y) {
+    const int64_t row = region.image * p.y.size + source_pixel<false>(p.y, region.top - down + y);
     const float* line = p.mosaic + row * p.x.size;
-    for (int x = 0; x < kPitch * kBlock; ++x)
-      light[y % kBlock * kBlock + x % kBlock][y / kBlock * kPitch + x / kBlock] =
-          saturate(line[columns[x]] * p.scale);
+    for (int x = 0; x < across; ++x) {
+      float* to = light[y % down * across + x] + y / down * kPitch;
+      for (int block = 0; block < kPitch; ++block)
+        to[block] = saturate(line[columns[block * across + x]] * p.scale);
+    }
   }
 }
 
@@ -64,7 +79,7 @@ void find_features(const Weights<T>& w, int first_quad, TaskScratch<T>& s) {
   constexpr int kWide = kVectors == 4 ? 3 : 1;
   convolve<kPlane, kWide, true>(w.conv1, s.light, s.hidden);
   for (const auto* layer : {&w.conv2, &w.conv3}) {
-    take(s.hidden, s.hidden_input, true);
+    take(s.hidden, s.hidden_input, kFeatures, true);
     convolve<96, kWide, true, kPitch>(*layer, s.hidden_input, s.hidden);
     for (float* plane : s.hidden) std::fill(plane + 96, plane + kPlane, 0.f);
   }
@@ -87,12 +102,13 @@ CFA_INLINE void transform_input(float (&d)[16][kRegionQuads], int line_step, int
 // As pairs, the logs' whole range maps onto the integers within kQuantum. Their transform is
 // then exact and fits 16 bits, so the 32-bit sums may wrap on the way and still end right.
 template <class T>
-void find_logs(const Reconstruct& p, int first_quad, TaskScratch<T>& s) {
+void find_logs(const Reconstruct& p, int depth, int first_quad, TaskScratch<T>& s) {
   constexpr int kWord = kPerWord<T>;
+  const int words = depth / kWord;
   const double low = log(double(p.offset)), high = log(1. + p.offset);
   const float centre = float((low + high) / 2), per_unit = float(2 * kQuantum / (high - low));
   const float offset = p.offset;
-  for (int word = 0; word < kPositions / kWord; ++word) {
+  for (int word = 0; word < words; ++word) {
     float d[kWord][16][kRegionQuads];
     for (int half = 0; half < kWord; ++half) {
       float logs[112];
@@ -109,23 +125,23 @@ void find_logs(const Reconstruct& p, int first_quad, TaskScratch<T>& s) {
     for (int i = 0; i < 16; ++i) {
       CFA_SIMD for (int q = 0; q < kRegionQuads; ++q) {
         if constexpr (kWord == 2)
-          s.logs[i][word][first_quad + q] = pair_of(d[0][i][q], d[1][i][q]);
+          s.logs[i * words + word][first_quad + q] = pair_of(d[0][i][q], d[1][i][q]);
         else
-          s.logs[i][word][first_quad + q] = d[0][i][q];
+          s.logs[i * words + word][first_quad + q] = d[0][i][q];
       }
     }
   }
 }
 
 // W log s at one position, for all four corners.
-template <class T, class Layer>
-void find_exponents(const Layer& layer, TaskScratch<T>& s) {
+template <class T>
+void find_exponents(const Layer<T, 16, kRows> layer, TaskScratch<T>& s) {
   using Wrapping = Vector<std::conditional_t<kPerWord<T> == 2, uint32_t, float>>;
-  for (int group = 0; group < Layer::kGroups; ++group) {
+  for (int group = 0; group < layer.groups; ++group) {
     for (int term = 0; term < 16; ++term)
       for (int q = 0; q < kQuads; q += kVectors * kFloats) {
         Sums<T, kRows, kVectors> sums;
-        add_tap<kQuads>(layer, group, term, s.logs[term][0] + q, sums);
+        layer.template add_tap<kQuads>(group, term, s.logs[term * layer.words] + q, sums);
         sums.write(s.terms[term][0] + q, kQuads, kFloats);
       }
     for (int r = 0; r < kRows; ++r) {
@@ -151,68 +167,78 @@ void find_exponents(const Layer& layer, TaskScratch<T>& s) {
 }
 
 template <class T>
-void decode_position(const Reconstruct& p, const Weights<T>& w, int position, TaskScratch<T>& s) {
-  find_exponents(w.at[position].products, s);
+void decode_position(const Reconstruct& p, const Weights<T>& w, int y, int x, TaskScratch<T>& s,
+                     float* out) {
+  const int count = w.size.values, proposals = p.shape.proposals;
+  const float* packed = w.by_position + (y * p.x.block + x) * w.size.position_size(kPerWord<T> == 2);
+  const Layer<T, 16, kRows> products(packed, count, w.size.depth);  // a tap is a Winograd term
+  const Layer<T, 1, kRows> gates(packed, count, kFeatures);
+  find_exponents(products, s);
   const float floor = p.normalise ? kGateFloor : 0;
   for (int corner = 0; corner < 4; ++corner) {
     auto& values = s.values[corner];  // exponents, then products, then proposals
-    for (float* plane : values) {
+    for (float* plane : std::span(values, count)) {
       CFA_SIMD for (int q = 0; q < kQuads; ++q) plane[q] = exponential(plane[q]);
     }
-    take(values, s.mix_input);
+    take(values, s.mix_input, count);
     convolve<kQuads, kVectors, false>(w.mix, s.mix_input, values);
-    convolve<kQuads, kVectors, true>(w.at[position].gates, s.gate_input[corner], s.gates);
-    for (int colour = 0; colour < kColours; ++colour)
+    convolve<kQuads, kVectors, true>(gates, s.gate_input[corner], s.gates);
+    for (int colour = 0; colour < p.shape.outputs; ++colour)
       for (int q = 0; q < kQuads; q += kFloats) {
         Vector<float> sum = {}, total = {};
-        for (int k = colour * kProposals; k < (colour + 1) * kProposals; ++k) {
+        for (int k = colour * proposals; k < (colour + 1) * proposals; ++k) {
           const Vector<float> gate = load(s.gates[k] + q) + floor;
           sum += gate * load(values[k] + q);
           total += gate;
         }
-        store(s.out[colour][position % kBlock][corner] + q, p.normalise ? sum / total : sum);
+        sum = relu(p.normalise ? sum / total : sum);
+        store(out + out_plane(p, colour, x, corner) + q, sum < 1 ? sum : 1);
       }
   }
 }
 
 // Writes pixel row `row` of each of the region's blocks.
 inline void store_row(const Reconstruct& p, Region region, int first_quad, int row,
-                      const float (&out)[kColours][kBlock][4][kQuads]) {
-  const int left = region.left - p.x.shift, end = lesser(kSide * kBlock, p.x.size - left);
+                      const float* out) {
+  const int left = region.left - p.x.shift, across = p.x.block;
   for (int line = 0; line < kSide; ++line) {
-    const int y = region.top + line * kBlock + row - p.y.shift;
+    const int y = region.top + line * p.y.block + row - p.y.shift;
     if (y < 0 || y >= p.y.size) continue;
-    for (int colour = 0; colour < kColours; ++colour) {
-      float* to = p.out + ((region.image * kColours + colour) * p.y.size + y) * p.x.size;
-      for (unsigned x = greater(0, -left); int(x) < end; ++x)
-        to[left + int(x)] = saturate(out[colour][x % kBlock][line % 2 * 2 + x / kBlock % 2]
-                                        [first_quad + line / 2 * (kSide / 2) + x / (2 * kBlock)]);
+    for (int output = 0; output < p.shape.outputs; ++output) {
+      float* to = p.out + ((region.image * p.shape.outputs + output) * p.y.size + y) * p.x.size;
+      for (int block = 0, x = left; block < kSide; ++block, x += across) {
+        const float* from = out + out_plane(p, output, 0, line % 2 * 2 + block % 2) + first_quad +
+                            line / 2 * (kSide / 2) + block / 2;
+        for (int i = greater(0, -x); i < lesser(across, p.x.size - x); ++i)
+          to[x + i] = from[i * 4 * kQuads];
+      }
     }
   }
 }
 
 template <class T>
 void reconstruct(const Reconstruct& p) {
-  const auto& w = *static_cast<const Weights<T>*>(p.weights);
+  const Weights<T> w(Padded(p.shape), static_cast<const float*>(p.weights));
   const Regions<kSide, kSide> regions(p);
   // Where groups of regions are too few to share out evenly, their pixel rows are split too.
   const int64_t groups = ceil_div<int64_t>(regions.count, kTaskRegions), threads = thread_count();
   int parts = 1;
-  while (parts < kBlock && groups * parts < 4 * threads && groups * parts % threads) parts *= 2;
+  while (2 * parts <= p.y.block && groups * parts < 4 * threads && groups * parts % threads) parts *= 2;
   share_tasks(groups * parts, [&](int64_t task) {
     auto& s = thread_scratch<TaskScratch<T>>();
+    float* out = thread_buffers<1>({out_plane(p, p.shape.outputs, 0, 0)})[0];
     const int64_t first = task / parts * kTaskRegions;
     const int count = int(lesser<int64_t>(kTaskRegions, regions.count - first));
     for (int i = 0; i < count; ++i) {  // spare lanes keep old values, and are never stored
       load_region(p, regions[first + i], s.light.planes);
       find_features(w, i * kRegionQuads, s);
-      find_logs(p, i * kRegionQuads, s);
+      find_logs(p, w.size.depth, i * kRegionQuads, s);
     }
     for (int corner = 0; corner < 4; ++corner) take(s.features[corner], s.gate_input[corner]);
-    for (int row = task % parts; row < kBlock; row += parts) {
-      for (int x = 0; x < kBlock; ++x) decode_position(p, w, row * kBlock + x, s);
+    for (int row = task % parts; row < p.y.block; row += parts) {
+      for (int x = 0; x < p.x.block; ++x) decode_position(p, w, row, x, s, out);
       for (int i = 0; i < count; ++i)
-        store_row(p, regions[first + i], i * kRegionQuads, row, s.out);
+        store_row(p, regions[first + i], i * kRegionQuads, row, out);
     }
   });
 }

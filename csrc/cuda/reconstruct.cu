@@ -314,8 +314,10 @@ std::vector<Candidate> candidates() {
   return shapes;
 }
 
-int64_t packed_bytes(bool fast) {
-  if (!fast || candidates().empty()) return 0;
+int64_t packed_bytes(bool fast, const Shape& s) {
+  const bool compiled = s.block_height == kBlock && s.block_width == kBlock &&
+                        s.outputs == kColours && s.proposals == kProposals;
+  if (!fast || !compiled || candidates().empty()) return 0;
   return (kFeatureStages + kPositions * kPositionStages) * kStageBytes;
 }
 

@@ -1,9 +1,39 @@
-// What the conv decoder's kernel is told. Only the CPU has one.
+// The sizes of the CPU's two fused decoders, as padded for their kernels.
 #pragma once
 
 #include "../maths.h"
 
 namespace cfa {
+namespace paper {
+
+constexpr int kMaxSide = 16, kMaxValues = 1032;
+
+struct Padded {
+  Shape shape;
+  int positions, depth, values;  // a block's pixels; as a layer's inputs; a pixel's proposals
+
+  explicit Padded(const Shape& s)
+      : shape(s),
+        positions(s.block_height * s.block_width),
+        depth(round_up(positions, 2)),
+        values(round_up(s.outputs * s.proposals, 12)) {}
+
+  bool fits() const {
+    return greater(shape.block_height, shape.block_width) <= kMaxSide && values <= kMaxValues;
+  }
+
+  // These count 32-bit words, as cfa_ext/decoders/packing.py lays them out.
+  int64_t position_size(bool fast) const {
+    return int64_t(values) * ((16 * depth + kFeatures) / (1 + fast) + 4);
+  }
+  int64_t packed_size(bool fast) const {
+    return kFeatures * (depth + 8 * kFeatures / (1 + fast) + 6) +
+           values * (values / (1 + fast) + 2) + positions * position_size(fast);
+  }
+};
+
+}  // namespace paper
+
 namespace conv {
 
 constexpr int kTerms = 24;             // of Winograd's transform
@@ -31,6 +61,7 @@ struct Shape {
 
 }  // namespace conv
 
+// Only the CPU has this kernel.
 struct ReconstructConv {
   int64_t batch;
   Axis y, x;
