@@ -41,7 +41,8 @@ class Raw:
         if len(rgb) != 3:
             raise ValueError(f"a RAW file needs a model with three outputs, not {len(rgb)}")
         if self.pattern.letters == "RGB":
-            rgb = self._cast(rgb).add_(rgb)
+            readings = self.balanced()[0].to(rgb)
+            rgb = self._cast(readings, rgb).add_(rgb).masked_fill_(_blown(readings), 1)
         rgb = (self.matrix.to(rgb) @ rgb.flatten(1)).view_as(rgb).clamp_(0, 1)
         if self.aspect != 1:
             stretch = max(1, 1 / self.aspect), max(1, self.aspect)
@@ -51,17 +52,19 @@ class Raw:
             rgb = rgb.flip(axes)
         return rgb.mT.contiguous() if self.flip & 4 else rgb
 
-    def _cast(self, rgb: Tensor) -> Tensor:
+    def _cast(self, readings: Tensor, rgb: Tensor) -> Tensor:
         """How the readings differ from `rgb` on local average. A model's bias, too small to
         count in linear light, would tint the shadows of an sRGB picture.
         """
-        readings, (rows, columns) = self.balanced()[0].to(rgb), self.pattern.period
+        rows, columns = self.pattern.period
         cells = max(1, rgb.shape[1] // CELL), max(1, rgb.shape[2] // CELL)
         cast, sites = rgb.new_zeros(3, *cells), "".join(self.pattern.rows)
         for (y, x), letter in zip(np.ndindex(rows, columns), sites, strict=True):
             colour = "RGB".index(letter)
             misfit = readings[y::rows, x::columns] - rgb[colour, y::rows, x::columns]
-            cast[colour] += functional.adaptive_avg_pool2d(misfit[None], cells)[0] / sites.count(letter)
+            cast[colour] += functional.adaptive_avg_pool2d(misfit[None], cells)[0] / sites.count(
+                letter
+            )
         return functional.interpolate(cast[None], rgb.shape[1:], mode="bilinear")[0]
 
 
@@ -134,6 +137,13 @@ def _measure_matrix(raw: Any, sites: np.ndarray, black: np.ndarray) -> Tensor:
     seen = rendered[len(rendered) * np.array([1, 3, 5]) // 6, rendered.shape[1] // 2] / 65535
     matrix = torch.from_numpy(np.linalg.solve(stripes, seen).T).float()
     return matrix / matrix.sum(1, keepdim=True)  # white stays white, whatever the rounding
+
+
+def _blown(readings: Tensor) -> Tensor:
+    """Where a pixel and its eight neighbours all clipped."""
+    clipped = functional.pad(readings >= 1, (1, 1, 1, 1), value=True)
+    clipped = clipped[:-2] & clipped[1:-1] & clipped[2:]
+    return clipped[:, :-2] & clipped[:, 1:-1] & clipped[:, 2:]
 
 
 def _repeated(tile: Tensor, size: torch.Size) -> Tensor:

@@ -18,6 +18,8 @@ from cfa_ext.whitened import WhitenedDecoder
 
 # Given longer than this, the logits outrun alpha and the decoder comes to lean on soft mixtures.
 JOINT_STEPS = 375
+DESIGN_PATCHES, ANNEAL_STEPS, SWEEPS = 18_000, 120, 6
+FIT_BATCHES, START_BATCHES = 100, 15  # for least squares: as a decoder, and as the proposals' start
 
 Optimise = Callable[[], list[torch.optim.Optimizer]]
 
@@ -84,7 +86,7 @@ def _design(job: Job, deadline: float) -> Iterator[Stage]:
     sensor, block = job.camera.sensor, job.camera.decoder.block
 
     def judge(blocks: int) -> LinearError:
-        scenes, _ = job.cut(-1000, 18_000, blocks)
+        scenes, _ = job.cut(-1000, DESIGN_PATCHES, blocks)
         return LinearError(scenes, sensor, block, sum(job.settings.noise) / 2)
 
     def soft_error(_: Tensor, alpha: Tensor) -> Tensor:
@@ -93,10 +95,12 @@ def _design(job: Job, deadline: float) -> Iterator[Stage]:
 
     stage = functools.partial(Stage, capturable=False, has_decoder=False)
     narrow, optimisers = judge(2), [_adam((0.05, [sensor.logits]))]
-    yield stage("anneal", optimisers, soft_error, lambda _, done: (1, 30**done), 120, deadline / 2)
+    yield stage(
+        "anneal", optimisers, soft_error, lambda _, done: (1, 30**done), ANNEAL_STEPS, deadline / 2
+    )
     # Annealing commits all sites at once, and leaves single swaps that still gain.
     wide, sensor.alpha = judge(3), math.inf
-    yield stage("swap", [], lambda *_: wide.sweep(), lambda *_: (1, 1), 6, deadline)
+    yield stage("swap", [], lambda *_: wide.sweep(), lambda *_: (1, 1), SWEEPS, deadline)
 
 
 def _adam(*groups: tuple[float, Iterable[Tensor]]) -> torch.optim.Optimizer:
@@ -110,7 +114,7 @@ def _root_error(error: Tensor) -> Tensor:
 
 
 def _start_paper(job: Job) -> tuple[Optimise, Loss]:
-    decoder = job.camera.decoder = WhitenedDecoder(job.camera.decoder, job.examples(15))
+    decoder = job.camera.decoder = WhitenedDecoder(job.camera.decoder, job.examples(START_BATCHES))
 
     proposing = [*decoder.products.parameters(), *decoder.mix.parameters()]
     gating = [p for name, p in decoder.named_parameters() if name.startswith(("conv", "gates"))]
@@ -161,7 +165,7 @@ def _least_squares(job: Job, decoder: LinearDecoder) -> Decoder:
         window = windows(to_blocks(s, decoder.block), 3).flatten(1)
         return nn.functional.pad(window, (0, 1), value=1), to_blocks(y, decoder.block).flatten(1)
 
-    fit = closed_form.solve(*closed_form.moments(rows(s, y) for s, y in job.examples(100)))
+    fit = closed_form.solve(*closed_form.moments(rows(s, y) for s, y in job.examples(FIT_BATCHES)))
     decoder.load_state_dict({"weight": fit[:, :-1], "bias": fit[:, -1]})
     return decoder
 

@@ -4,7 +4,7 @@ from hypothesis import HealthCheck, settings
 
 from cfa_ext import kernels
 
-from support import ON_SHIM, photograph
+from support import ON_SHIM, QUICK, photograph
 
 settings.register_profile(
     "seeded",
@@ -46,6 +46,15 @@ def backend(request):
 @pytest.fixture(params=DEVICES)
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    """A short set-up, for tests of what training does rather than of how well."""
+    from cfa_ext import recipes
+
+    for name, value in QUICK.items():
+        monkeypatch.setattr(recipes, name, value)
 
 
 @pytest.fixture(scope="session")

@@ -15,6 +15,14 @@ from cfa_ext.decoders import PaperDecoder
 # True in the run that test_cuda_on_host.py starts, where CPU tensors go to the CUDA kernels.
 ON_SHIM = hasattr(kernels.cpu, "take_counts")
 
+QUICK = {
+    "DESIGN_PATCHES": 4000,
+    "ANNEAL_STEPS": 12,
+    "SWEEPS": 2,
+    "FIT_BATCHES": 4,
+    "START_BATCHES": 2,
+}
+
 
 @functools.cache
 def photograph(name):
@@ -51,6 +59,14 @@ def float64_reconstruction(camera, mosaic, shift=(0, 0)):
     return cfa_ext.reference.reconstruct(
         mosaic.cpu().double(), weights, tile.period, shift, scale, *options
     )
+
+
+def cube(bands=31, side=96):
+    """A photograph's colours as the weights of three broad spectra."""
+    centres = torch.tensor([[0.85], [0.5], [0.15]])
+    spectra = (-(((torch.linspace(0, 1, bands) - centres) / 0.2) ** 2)).exp()
+    scene = photograph("astronaut")[:, 30 : 30 + side, 170 : 178 + side]
+    return 0.8 * torch.einsum("cb,chw->bhw", spectra, scene)
 
 
 def cfa(*arguments):

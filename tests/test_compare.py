@@ -14,7 +14,7 @@ from cfa_ext.uncertainty import estimates
 from support import cfa, photograph
 
 
-def test_a_study_goes_on_where_it_stopped(pictures, tmp_path, monkeypatch, capsys):
+def test_a_study_goes_on_where_it_stopped(quick, pictures, tmp_path, monkeypatch, capsys):
     (tmp_path / "test").mkdir()
     for index in range(6):
         cfa_ext.write_image(

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from cfa_ext import kernels, ops
+from cfa_ext import Optics, Pattern, kernels, ops
 from cfa_ext.decoders.packing import pack
 
 from support import ON_SHIM, decibels, float64_reconstruction, photograph, random_camera
@@ -58,6 +58,24 @@ def test_kernel(backend, fast, pattern, shape, shift, normalise, offset):
         assert (got.cpu() - want).abs().max() < 3e-6
     if not ON_SHIM:
         assert torch.equal(ops.reconstruct(*arguments), got)
+
+
+@off_shim
+@pytest.mark.parametrize("tile", ["xtrans", "RGB", "RGBWRGB/" * 7, "RGBWR/GBWRG/BWRGB"])
+@pytest.mark.parametrize(("outputs", "proposals"), [(1, 5), (7, 3)])
+def test_other_blocks_and_outputs(backend, tile, outputs, proposals):
+    if backend.type == "cuda":
+        pytest.skip("the tensor-core kernel has the paper's sizes")
+    optics = Optics(target=[(0.2, 0.5, 0.3)] * outputs)
+    camera = random_camera(tile, optics=optics, proposals=proposals, features=9)
+    camera.decoder.gates.bias.detach().add_(1)  # so few gates must not all be shut
+    mosaic, rows = frames(camera, (2, 61, 83)), camera.pattern.rows
+    shift = camera.pattern.shift_to(shifted := Pattern(tuple(r[1:] + r[0] for r in rows)))
+    want = float64_reconstruction(camera, mosaic, shift)
+    assert want.shape == (2, outputs, 61, 83) and ((want > 0) & (want < 1)).float().mean() > 0.9
+    assert_fast(camera.reconstruct(mosaic, shifted), want)
+    assert (camera.reconstruct(mosaic, shifted, "exact") - want).abs().max() < 5e-6
+    assert camera.decoder.fused.packed
 
 
 def test_every_candidate(backend):

@@ -197,19 +197,22 @@ def picture_buffer(shapes, channels):
 
 @given(
     st.sampled_from([(5, 8, 8), (3, 7, 9), (1, 1, 1), (40, 9, 9)]),
-    st.integers(1, 4),
+    st.sampled_from([1, 2, 3, 4, 31]),
     st.integers(-5, 10**7),
     st.integers(0, 2**40),
     st.sampled_from([0.0, 1.0]),
+    st.sampled_from([0.0, 0.01]),
 )
-def test_cut_patches(backend, shape, channels, step, seed, jitter):
+def test_cut_patches(backend, shape, channels, step, seed, jitter, shot):
     tensors = [
         *picture_buffer([(9, 9), (30, 17), (12, 40)], channels),
         torch.rand(4, channels) / channels,
         torch.tensor(step),
     ]
-    got = ops.cut_patches(*(t.to(backend) for t in tensors), seed, shape, (0.01, 0.05), jitter)
-    want = reference.cut_patches(*tensors, seed, shape, (0.01, 0.05), jitter)
+    got = ops.cut_patches(
+        *(t.to(backend) for t in tensors), seed, shape, (0.01, 0.05), jitter, shot
+    )
+    want = reference.cut_patches(*tensors, seed, shape, (0.01, 0.05), jitter, shot)
     assert_close([t.cpu() for t in got], list(want), atol=3e-6, rtol=0)
 
 

@@ -35,6 +35,33 @@ def test_spellings_of_one_tile(typed):
     assert str(Pattern.parse(typed)) == "GB/RG"
 
 
+@pytest.mark.parametrize(
+    ("typed", "rows"),
+    [
+        ("Quad", "RRGG/RRGG/GGBB/GGBB"),
+        ("nona", "RRRGGG/RRRGGG/RRRGGG/GGGBBB/GGGBBB/GGGBBB"),
+        ("X-Trans", "GGRGGB/GGBGGR/BRGRBG/GGBGGR/GGRGGB/RBGBRG"),
+        ("kodak-rgbw", "WBWG/BWGW/WGWR/GWRW"),
+        ("RCCB", "RW/WB"),
+        ("RC/CB:clear", "RW/WB"),
+        ("rc/cb : Cyan", "RC/CB"),
+        ("ryyb", "RY/YB"),
+        ("cygm", "GM/YC"),
+        ("RY/YC", "RY/YC"),
+    ],
+)
+def test_real_sensors_tiles(typed, rows):
+    tile = Pattern.parse(typed)
+    assert str(tile) == rows and Pattern.parse(tile.spelled()) == tile
+
+
+def test_complementary_filters_pass_two_thirds():
+    scene = torch.tensor([0.1, 0.2, 0.6])[:, None, None].expand(3, 1, 3)
+    torch.testing.assert_close(
+        capture(Sensor("CMY"), scene, 0), torch.tensor([[[0.4, 0.35, 0.15]]])
+    )
+
+
 def test_the_papers_tile():
     rows = Pattern.parse("chakrabarti").rows
     assert (rows[0], rows[-1], len(rows)) == ("WGWWRWWW", "WGWWWWBB", 8)
@@ -48,6 +75,10 @@ def test_the_papers_tile():
         ("RG/G", "differ in length"),
         ("RGBW", "ambiguous"),
         ("0123", "cannot read"),
+        ("RC/CB", "cyan or clear"),
+        ("rg/cb", "cyan or clear"),
+        ("RC/CC", "RW/WW for clear"),
+        ("RC/CB:blue", "cannot read"),
         ("RGB" * 6, "at most 16"),
     ],
 )

@@ -68,6 +68,7 @@ def test_opcheck_reconstruct(device):
         True,
         fast,
         0,
+        [8, 8, 3, 24],
     )
     torch.library.opcheck(torch.ops.cfa_ext.reconstruct.default, arguments)
 

@@ -124,7 +124,7 @@ def test_a_sweep_tracks_the_error_that_solving_again_gives(data):
 @pytest.mark.parametrize(
     "settings", [Settings(steps=16), Settings(recipe="paper", steps=16)], ids=["fast", "paper"]
 )
-def test_a_run_stopped_in_every_stage_ends_bit_identical(data, tmp_path, settings):
+def test_a_run_stopped_in_every_stage_ends_bit_identical(data, tmp_path, settings, quick):
     want = Trainer(settings, data).run()
     stopped = set()
     while True:

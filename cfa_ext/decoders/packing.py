@@ -89,7 +89,9 @@ def _for_cpu(w: Mapping[str, Tensor], offset: float, pairs: bool) -> Tensor:
     # Zeros fill each layer up to the kernel's sizes.
     depth, count = positions + positions % 2, values + -values % 12
 
-    def filled(name: str, copies: int, outputs: int, taps: int, inputs: int) -> tuple[Tensor, Tensor]:
+    def filled(
+        name: str, copies: int, outputs: int, taps: int, inputs: int
+    ) -> tuple[Tensor, Tensor]:
         weight = w[f"{name}.weight"].unflatten(0, (copies, -1)).unflatten(2, (taps, -1))
         bias = w.get(f"{name}.bias", torch.zeros(copies * weight.shape[1])).view(copies, -1)
         more = outputs - weight.shape[1]

@@ -96,7 +96,7 @@ class PaperDecoder(Decoder):
         out = self.fused.run(self, mosaic, framing, fast, probe) if fits else None
         if fast and not fits:
             warnings.warn(
-                f"this model runs on strips, as {mosaic.device.type} has no fused kernel for its sizes",
+                f"this model runs on strips: no {mosaic.device.type} kernel fuses its sizes",
                 stacklevel=2,
             )
         return super().reconstruct(mosaic, framing, fast, probe) if out is None else out
