@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -59,7 +60,7 @@ class ImageSet:
             encodings[taken] += 1
             size += scene.numel()
             if 2 * size <= memory * 2**30:
-                buffer += images.sixteen_bits(scene.numpy()).transpose(1, 2, 0).tobytes()
+                buffer += np.dstack(tuple(images.sixteen_bits(scene.numpy()))).data.cast("B")
             else:  # the rest are still read, so that a bad one is named before training starts
                 buffer.clear()
         if not table:

@@ -3,8 +3,9 @@
 import functools
 import re
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -132,11 +133,21 @@ def check_suffix(path: StrPath, encoding: str, channels: int) -> str:
 
 
 def sixteen_bits(light: np.ndarray) -> np.ndarray:
-    return np.rint(light.clip(0, 1) * 65535).astype(np.uint16)
+    return _by_strips(light, np.uint16, lambda levels: levels)
 
 
 def to_srgb(light: np.ndarray) -> np.ndarray:
-    return _srgb_levels()[sixteen_bits(light)]
+    return _by_strips(light, np.uint8, _srgb_levels().take)
+
+
+def _by_strips(light: np.ndarray, dtype: type, convert: Callable[[Any], Any]) -> np.ndarray:
+    """Rounds (C,H,W) to 16 bits and converts it, in strips that stay in the cache."""
+    out: np.ndarray = np.empty(light.shape, dtype)
+    rows = 1 + 100_000 // (len(light) * light.shape[2])
+    for y in range(0, light.shape[1], rows):
+        strip = light[:, y : y + rows].clip(0, 1) * 65535
+        out[:, y : y + rows] = convert(np.rint(strip, out=strip).astype(np.uint16))
+    return out
 
 
 def _resolve(encoding: str | None, srgb_by_default: bool) -> str:

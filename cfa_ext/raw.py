@@ -1,6 +1,7 @@
 """Camera RAW files: LibRaw unpacks them, and a model takes the place of its demosaicking."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,10 @@ class Raw:
 
     def balanced(self) -> Tensor:
         """Every colour clips at the same level, so that what saturated the sensor stays white."""
-        return _repeated(self.gains, self.mosaic.shape[1:]).mul(self.mosaic).clamp_(-1, 1)
+        mosaic = self.mosaic.clone()
+        for rows, gains in _by_row(mosaic, self.gains):
+            rows *= gains
+        return mosaic.clamp_(-1, 1)
 
     def develop(self, rgb: Tensor) -> Tensor:
         """Camera colours (3,H,W) to upright linear sRGB."""
@@ -42,7 +46,7 @@ class Raw:
             raise ValueError(f"a RAW file needs a model with three outputs, not {len(rgb)}")
         if self.pattern.letters == "RGB":
             readings = self.balanced()[0].to(rgb)
-            rgb = self._cast(readings, rgb).add_(rgb).masked_fill_(_blown(readings), 1)
+            rgb = self._uncast(readings, rgb).masked_fill_(_blown(readings), 1)
         rgb = (self.matrix.to(rgb) @ rgb.flatten(1)).view_as(rgb).clamp_(0, 1)
         if self.aspect != 1:
             stretch = max(1, 1 / self.aspect), max(1, self.aspect)
@@ -52,9 +56,9 @@ class Raw:
             rgb = rgb.flip(axes)
         return rgb.mT.contiguous() if self.flip & 4 else rgb
 
-    def _cast(self, readings: Tensor, rgb: Tensor) -> Tensor:
-        """How the readings differ from `rgb` on local average. A model's bias, too small to
-        count in linear light, would tint the shadows of an sRGB picture.
+    def _uncast(self, readings: Tensor, rgb: Tensor) -> Tensor:
+        """`rgb`, moved to the readings' local average. A model's bias, too small to count in
+        linear light, would tint the shadows of an sRGB picture.
         """
         rows, columns = self.pattern.period
         cells = max(1, rgb.shape[1] // CELL), max(1, rgb.shape[2] // CELL)
@@ -65,7 +69,14 @@ class Raw:
             cast[colour] += functional.adaptive_avg_pool2d(misfit[None], cells)[0] / sites.count(
                 letter
             )
-        return functional.interpolate(cast[None], rgb.shape[1:], mode="bilinear")[0]
+        # Bilinear, in two steps: torch's own takes longer on a CPU than the rest of this together.
+        wide = functional.interpolate(cast, rgb.shape[2], mode="linear")
+        at = ((torch.arange(rgb.shape[1]).to(rgb) + 0.5) * cells[0] / rgb.shape[1] - 0.5).relu()
+        out = rgb.clone()
+        for strip, y in zip(out.split(CELL, 1), at.split(CELL), strict=True):
+            below = (y + 1).clamp(max=cells[0] - 1)
+            strip += torch.lerp(wide[:, y.long()], wide[:, below.long()], y.frac()[:, None])
+        return out
 
 
 def read_raw(path: StrPath) -> Raw:
@@ -97,9 +108,11 @@ def _unpack(raw: Any) -> Raw:
     flip, aspect = raw.sizes.flip, raw.sizes.pixel_aspect
     black = np.array(raw.black_level_per_channel, np.float32)
     mosaic = torch.from_numpy(raw.raw_image_visible.astype(np.float32))[None]
-    mosaic -= _repeated(torch.from_numpy(black[sites]), mosaic.shape[1:])
+    darkest = float(black[sites].max())  # so that every colour can reach 1
+    white, brightest = raw.white_level - darkest, mosaic.max().item() - darkest
+    for lines, levels in _by_row(mosaic, torch.from_numpy(black[sites])):
+        lines -= levels
     # Many sensors saturate a little under their stated white, which would leave highlights pink.
-    white, brightest = raw.white_level - float(black.min()), mosaic.max().item()
     mosaic /= brightest if 0.75 * white < brightest < white else white
 
     gains, matrix = np.ones(4), torch.eye(3)
@@ -146,6 +159,8 @@ def _blown(readings: Tensor) -> Tensor:
     return clipped[:, :-2] & clipped[:, 1:-1] & clipped[:, 2:]
 
 
-def _repeated(tile: Tensor, size: torch.Size) -> Tensor:
-    repeats = (math.ceil(side / period) for side, period in zip(size, tile.shape, strict=True))
-    return tile.repeat(*repeats)[: size[0], : size[1]]
+def _by_row(mosaic: Tensor, tile: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """The mosaic's rows under each row of the tile, with that row repeated across them."""
+    width = mosaic.shape[2]
+    for y, row in enumerate(tile):
+        yield mosaic[:, y :: len(tile)], row.repeat(math.ceil(width / len(row)))[:width]

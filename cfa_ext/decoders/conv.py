@@ -23,9 +23,8 @@ class Convolution(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, gain: float) -> None:
         super().__init__()
-        self.weight = nn.Parameter(
-            torch.empty(outputs, 9 * inputs).uniform_(-1, 1) * (gain / math.sqrt(3 * inputs))
-        )
+        bound = gain / math.sqrt(3 * inputs)
+        self.weight = nn.Parameter(torch.empty(outputs, 9 * inputs).uniform_(-bound, bound))
         self.bias = nn.Parameter(torch.zeros(outputs))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -139,6 +138,6 @@ def _opponent(outputs: int) -> Tensor:
     """Luma and chromas, each with a gain that brings its fine detail to about unit size."""
     if outputs == 3:
         return torch.tensor([[5.0, 5, 5], [40, 0, -40], [-20, 40, -20]])
-    order = torch.arange(outputs)
+    order = torch.arange(outputs, device="cpu")
     cosines = torch.cos(math.pi * order[:, None] * (order + 0.5) / outputs)
     return cosines * torch.where(order > 0, 120, 15)[:, None] / outputs

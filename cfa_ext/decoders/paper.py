@@ -48,7 +48,8 @@ class PaperDecoder(Decoder):
         self.conv2 = nn.Linear(4 * features, features)
         self.conv3 = nn.Linear(4 * features, features)
         self.gates = nn.Linear(features, pixels * values)
-        nn.init.normal_(self.products.weight, std=1e-3)
+        if not self.products.weight.is_meta:  # there it would cost loading a second of imports
+            nn.init.normal_(self.products.weight, std=1e-3)
         for layer in self.mix, self.conv1, self.conv2, self.conv3, self.gates:
             nn.init.kaiming_uniform_(layer.weight, nonlinearity="linear")  # variance 1 / fan-in
             nn.init.zeros_(layer.bias)
