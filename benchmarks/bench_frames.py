@@ -94,6 +94,34 @@ def frames(b: Bench) -> None:
         )
 
 
+@torch.no_grad()
+def conv(b: Bench) -> None:
+    """The conv decoder against its own `forward`, compiled, and against the paper's decoder."""
+    camera, paper = cfa_ext.load("bayer-clean", b.device), cfa_ext.load("learned", b.device)
+    decoder, inductor.freezing = camera.decoder, True
+    short = torch.float16 if b.device.type == "cuda" else torch.bfloat16
+    for shape in [(1, 40, 50)] if b.quick else [HEADLINE, (1, 499, 501), (1, 4001, 6003)]:
+        torch.compiler.reset()
+        mosaic, framing = b.mosaic(camera, *shape), Framing((2, 2), (0, 0), 1 / 3)
+        rivals = {
+            f"compiled {str(dtype).removeprefix('torch.')}": functools.partial(
+                decoder.in_pieces,
+                b.compile(functools.partial(decoder, dtype=dtype)),
+                mosaic,
+                framing,
+            )
+            for dtype in (torch.float32, short)
+        }
+        ours = functools.partial(camera.reconstruct, mosaic)
+        exact = functools.partial(ours, precision="exact")
+        others = {"exact": exact, "paper decoder": functools.partial(paper.reconstruct, mosaic)}
+        b.versus(f"conv {name(shape)}", ours, rivals | others)
+        if mosaic.numel() < 1e6:
+            calls = {"ours": ours, **rivals}
+            distances = {f"{key} dB": decibels(call(), exact()) for key, call in calls.items()}
+            b.report("  distance from the exact result", **distances)
+
+
 def variants(b: Bench) -> None:
     """Each compiled shape on a GPU; each instruction set and thread count on a CPU."""
     camera = b.camera()

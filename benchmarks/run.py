@@ -23,6 +23,7 @@ TIMED = {
     "ceilings": ("bench_ops.ceilings", 30),
     "variants": ("bench_frames.variants", 45),
     "frames": ("bench_frames.frames", 110),
+    "conv": ("bench_frames.conv", 120),
     "steps": ("bench_steps.steps", 110),
     "ops": ("bench_ops.differentiable", 90),
     "memory": ("bench_frames.memory", 30),
@@ -32,7 +33,7 @@ CHECKS = {"tests": 120, "memcheck": 120, "racecheck": 120}  # these run side by 
 BUILD_SECONDS = 120
 ALL_SECONDS = 465  # whatever the stages take, the run ends within 8 minutes
 STARTED = time.monotonic()
-GPU_STAGES = ["build", *CHECKS, *(stage for stage in TIMED if stage != "commands")]
+GPU_STAGES = ["build", *CHECKS, *(stage for stage in TIMED if stage not in ("conv", "commands"))]
 SANITIZED = (
     "test_log_linear or test_gradient_of_one or test_cut_patches or test_tf32"
     " or test_every_candidate or test_many_regions"

@@ -88,8 +88,10 @@ class LinearError:
             cost[:, cell[0], cell[1]] = scores
             return next(i for i in scores.argsort().tolist() if rules.permit(changed(cell, i)))
 
+        # A large tile goes by interleaved grids, or its first rows would take every gain alone.
         cells = list(itertools.product(*map(range, choice.shape)))
-        for cell in cells:
+        down, across = (-(-side // 8) for side in choice.shape)
+        for cell in sorted(cells, key=lambda cell: (cell[0] % down, cell[1] % across)):
             score = visit(cell, best_permitted)
             cost[:, cell[0], cell[1]] -= cost[choice[cell], cell[0], cell[1]].clone()
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cfa_ext.camera import Camera
 from cfa_ext.data import ImageSet
+from cfa_ext.decoders import Decoder
 from cfa_ext.ranks import Ranks
 from cfa_ext.settings import Settings
 
@@ -38,10 +39,12 @@ class Job:
     def own_part(self, batch: Tensor) -> Tensor:
         return batch if self.ranks.count == 1 else batch[self.ranks.rank :: self.ranks.count]
 
-    def cut(self, step: Tensor | int, count: int, blocks: int = 3) -> tuple[Tensor, Tensor]:
-        """Patches of blocks x blocks, and their noisy light. Negative steps are for set-up."""
-        settings, (height, width) = self.settings, self.camera.decoder.block
-        shape = count, blocks * height, blocks * width
+    def cut(
+        self, step: Tensor | int, count: int, size: tuple[int, int] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Patches, by default of 3x3 blocks, and their noisy light. Negative steps are set-up."""
+        shape = count, *(size or Decoder.patch(self.camera.decoder.block))
+        settings = self.settings
         sensor, jitter = self.camera.sensor, float(settings.augment)
         return self.pictures.cut(sensor, step, settings.seed, shape, settings.noise, jitter)
 

@@ -51,7 +51,7 @@ def fast(job: Job) -> Iterator[Stage]:
     steps: float = settings.steps or math.inf
     seconds = math.inf if settings.steps else 60 * (settings.minutes or DEFAULT_MINUTES)
     if not settings.tile:
-        yield from _design(job, seconds / 4)
+        yield from _design(job, seconds if settings.decoder == "linear" else seconds / 4)
     if settings.decoder == "linear":
         camera.decoder = _least_squares(job, LinearDecoder(**camera.decoder.options).to(job.device))
         return
@@ -83,10 +83,12 @@ def _rise_hold_fall(_: int, done: float) -> tuple[float, float]:
 
 def _design(job: Job, deadline: float) -> Iterator[Stage]:
     """Find a tile through decoders that are solved for, not trained."""
-    sensor, block = job.camera.sensor, job.camera.decoder.block
+    sensor = job.camera.sensor
+    block = Decoder.block_for(sensor.period)
 
-    def judge(blocks: int) -> LinearError:
-        scenes, _ = job.cut(-1000, DESIGN_PATCHES, blocks)
+    def judge(margin: int) -> LinearError:
+        height, width = (side + 2 * min(margin, side) for side in block)
+        scenes, _ = job.cut(-1000, DESIGN_PATCHES, (height, width))
         return LinearError(scenes, sensor, block, sum(job.settings.noise) / 2)
 
     def soft_error(_: Tensor, alpha: Tensor) -> Tensor:
@@ -94,12 +96,19 @@ def _design(job: Job, deadline: float) -> Iterator[Stage]:
         return narrow()
 
     stage = functools.partial(Stage, capturable=False, has_decoder=False)
-    narrow, optimisers = judge(2), [_adam((0.05, [sensor.logits]))]
+    # A hurried annealing would leave the swaps a random tile, which they turn nearly all white.
+    narrow, optimisers = judge(4), [_adam((0.05, [sensor.logits]))]
     yield stage(
-        "anneal", optimisers, soft_error, lambda _, done: (1, 30**done), ANNEAL_STEPS, deadline / 2
+        "anneal",
+        optimisers,
+        soft_error,
+        lambda _, done: (1, 30**done),
+        ANNEAL_STEPS,
+        deadline / 2,
+        least_steps=ANNEAL_STEPS // 3,
     )
     # Annealing commits all sites at once, and leaves single swaps that still gain.
-    wide, sensor.alpha = judge(3), math.inf
+    wide, sensor.alpha = judge(8), math.inf
     yield stage("swap", [], lambda *_: wide.sweep(), lambda *_: (1, 1), SWEEPS, deadline)
 
 
@@ -149,7 +158,7 @@ def _start_conv(job: Job) -> tuple[Optimise, Loss]:
         return [muon, _adam((rate / 2, [layer.bias for layer in decoder.layers]))]
 
     def loss(step: Tensor, alpha: Tensor) -> Tensor:
-        scene, light = job.cut(step, pool * size, decoder.training_blocks(block))
+        scene, light = job.cut(step, pool * size, decoder.patch(block))
         sensor.alpha = alpha
         s, target = sensor.select(light), camera.target(scene)
         if pool > 1:

@@ -56,9 +56,7 @@ def train(
     memory: float,
     ranks: Ranks,
 ) -> None:
-    finished = _is_finished(out, settings, resume, overwrite)
-    if finished and (out / REPORT_FILE).exists():
-        return terminal.say(f"{out} is finished; there is nothing to resume")
+    finished = _is_finished(out, resume, overwrite)
     blank_camera(settings)  # refuses a hopeless tile before the pictures are read
     paths, held_out = _split(find_images(data, True), find_images(val, True) if val else [])
     prepare_folder(out)
@@ -68,11 +66,16 @@ def train(
     validation = (
         read_pictures(held_out, settings, least, memory / 4, "Validation") if held_out else None
     )
-    if not finished:
+    trainer = Trainer(settings, pictures, validation, device, ranks=ranks)
+    if finished:
+        _check_same_run(out, trainer)
+        if (out / REPORT_FILE).exists():
+            return terminal.say(f"{out} is finished; there is nothing to resume")
+    else:
         if overwrite and ranks.leads:
             (out / CHECKPOINT_FILE).unlink(missing_ok=True)
         ranks.wait()
-        camera = train_in(out, Trainer(settings, pictures, validation, device, ranks=ranks))
+        camera = train_in(out, trainer)
         where = f"{ranks.count} ranks of {device}" if ranks.count > 1 else device
         terminal.say(
             f"Tile {camera.pattern}, {camera.trained['steps']} steps on {where}: "
@@ -82,7 +85,7 @@ def train(
         _report(out, settings, device, validation or pictures, bool(validation))
 
 
-def _is_finished(out: Path, settings: Settings, resume: bool, overwrite: bool) -> bool:
+def _is_finished(out: Path, resume: bool, overwrite: bool) -> bool:
     """Whether `resume` finds the run done. Raises if the folder's run would be lost or mixed."""
     checkpoint, model = (out / CHECKPOINT_FILE).exists(), (out / MODEL_FILE).exists()
     if resume and overwrite:
@@ -90,14 +93,16 @@ def _is_finished(out: Path, settings: Settings, resume: bool, overwrite: bool) -
     if not (resume or overwrite) and (checkpoint or model):
         state, advice = ("an unfinished", "--resume, ") if checkpoint else ("a finished", "")
         raise FileExistsError(f"{out} holds {state} run: give {advice}another --out or --overwrite")
-    if checkpoint or not (resume and model):
-        return False
+    return resume and model and not checkpoint
+
+
+def _check_same_run(out: Path, trainer: Trainer) -> None:
+    """An `--overwrite` that was killed before its first checkpoint leaves the old model."""
     trained = store.read(out / MODEL_FILE, "model")[0]["trained"]
     # A model records the steps that it took, however its budget was given.
-    now = {name: value for name, value in settings.stored().items() if name != "steps" or value}
+    now = {name: value for name, value in trainer.identity.items() if name != "steps" or value}
     if difference := first_difference(trained, now):
-        raise ValueError(f"{out} is a finished run with {difference}")
-    return True
+        raise ValueError(f"{out} is a finished run with {difference}: give --overwrite")
 
 
 def _report(

@@ -27,6 +27,7 @@ class Stage:
     deadline: float  # or when the run is this many seconds old
     capturable: bool = True  # whether a step never waits for the device
     has_decoder: bool = True
+    least_steps: int = 1  # whatever the deadline
 
     @property
     def groups(self) -> list[dict[str, Any]]:

@@ -46,8 +46,7 @@ def blank_camera(settings: Settings) -> Camera:
 
 def patch_size(settings: Settings) -> tuple[int, int]:
     kind = DECODERS[settings.decoder]
-    block = kind.block_for(settings.tile.period if settings.tile else settings.size)
-    return kind.training_blocks(block) * block[0], kind.training_blocks(block) * block[1]
+    return kind.patch(kind.block_for(settings.tile.period if settings.tile else settings.size))
 
 
 @dataclass
@@ -109,10 +108,9 @@ class Trainer:
                 self._run_stage(stage, watch)
             camera.sensor.freeze()
             self._record("final", None, validated=True)
-        trained = self.settings.stored()
-        trained |= {"steps": self.at.decoder_steps, "seconds": round(self._seconds(), 1)}
+        spent = {"steps": self.at.decoder_steps, "seconds": round(self._seconds(), 1)}
         sensor = Sensor(camera.pattern, optics=self.settings.optics)
-        return Camera(sensor, camera.decoder, trained).to(self.device).eval()
+        return Camera(sensor, camera.decoder, self.identity | spent).to(self.device).eval()
 
     def _seconds(self) -> float:
         """By the leader's clock, so that all ranks take the same decisions."""
@@ -125,10 +123,11 @@ class Trainer:
 
         def progress(ahead: int = 0) -> float:
             by_time = (now + ahead * pace - at.stage_start) / allowed
-            return min(1.0, max((at.stage_step + ahead) / stage.steps, by_time))
+            steps = at.stage_step + ahead
+            return min(1.0, max(steps / stage.steps, min(by_time, steps / stage.least_steps)))
 
         recorded = int(progress() * RECORDS) if at.stage_step else -1
-        while at.stage_step < stage.steps and (not at.stage_step or progress() < 1):
+        while at.stage_step < stage.steps and progress() < 1:
             next_record = (recorded + 1) / RECORDS * stage.steps if recorded >= 0 else 0
             count = int(max(1, min(count, min(next_record, stage.steps) - at.stage_step)))
             began = now = self._seconds()

@@ -200,8 +200,7 @@ struct Regions {
 
   CFA_INLINE Region operator[](int64_t i) const {
     const int64_t row = i / across;
-    return {row / down, int(row % down) * height,
-            int(i % across) * width};
+    return {row / down, int(row % down) * height, int(i % across) * width};
   }
 };
 

@@ -296,7 +296,8 @@ struct Ops {
   }
 
   static Tensor reconstruct(Tensor mosaic, Tensor weights, Sizes period, Sizes shift, double scale,
-                            double offset, bool normalise, bool fast, int64_t candidate, Sizes sizes) {
+                            double offset, bool normalise, bool fast, int64_t candidate,
+                            Sizes sizes) {
     CFA_REQUIRE(offset > 0, "the log's offset must be positive");
     CFA_REQUIRE(sizes.size() == 4 && std::ranges::min(sizes) > 0 && std::ranges::max(sizes) <= 1024,
                 "expected a block's two sides, the outputs and the proposals, each up to 1024");
@@ -308,8 +309,8 @@ struct Ops {
     check_packed(weights, packed_bytes(fast, shape));
     Tensor out = allocate(mosaic, {mosaic.size(0), shape.outputs, y.size, x.size});
     if (out.numel())
-      device.run(Reconstruct{mosaic.size(0), y, x, shape, float(scale), float(offset), normalise, fast,
-                             int(candidate), data<float>(mosaic), weights.data_ptr(),
+      device.run(Reconstruct{mosaic.size(0), y, x, shape, float(scale), float(offset), normalise,
+                             fast, int(candidate), data<float>(mosaic), weights.data_ptr(),
                              data<float>(out)});
     return out;
   }

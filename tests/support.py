@@ -1,7 +1,10 @@
 """What several test files share."""
 
 import functools
+import subprocess
+import sys
 from importlib.resources import files
+from pathlib import Path
 
 import pytest
 import torch
@@ -73,3 +76,12 @@ def cfa(*arguments):
     with pytest.raises(SystemExit) as stop:
         main([str(argument) for argument in arguments])
     return stop.value.code
+
+
+def on_two_ranks(*arguments):
+    launcher = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"
+    meeting = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
+    command = *launcher, *meeting, Path(__file__).with_name("quick_cfa.py"), *arguments
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

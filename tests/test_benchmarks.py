@@ -17,7 +17,7 @@ def benchmark(out, *arguments):
 def test_every_timed_stage_reports(tmp_path):
     result, outcomes = benchmark(tmp_path)
     assert result.returncode == 0, result.stdout
-    assert len(outcomes) == 7
+    assert len(outcomes) == 8
     assert all(json.loads((tmp_path / f"{stage}.json").read_text()) for stage in outcomes)
     assert "training step, paper recipe" in result.stdout
 

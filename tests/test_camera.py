@@ -74,6 +74,12 @@ def test_other_shapes_give_a_flat_scene_no_rim(device, pattern):
     )
 
 
+def test_readings_below_black_count_as_black(device):
+    camera, mosaic = random_camera(offset=1e-8).to(device), torch.rand(1, 16, 16) - 0.1
+    got = camera.reconstruct(mosaic)
+    assert got.isfinite().all() and torch.equal(got, camera.reconstruct(mosaic.relu()))
+
+
 def test_views_and_batches(device):
     camera = random_camera().to(device)
     mosaics = torch.rand(2, 1, 20, 31, device=device)

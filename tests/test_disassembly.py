@@ -11,16 +11,22 @@ from pathlib import Path
 
 import pytest
 
+from cfa_ext.kernels import cpu
+
 MODULE = find_spec("_cfa_ext_cuda")
 PATH = os.pathsep.join(
     [*(str(p) for root in sys.path for p in Path(root).glob("nvidia/*/bin")), os.environ["PATH"]]
 )
 CUOBJDUMP = shutil.which("cuobjdump", path=PATH)
 
-pytestmark = [
-    pytest.mark.skipif(not (MODULE and CUOBJDUMP), reason="needs the CUDA module and cuobjdump"),
-    pytest.mark.parametrize("target", ["sm_80", "sm_90"]),
-]
+pytestmark = pytest.mark.skipif(
+    not (MODULE and CUOBJDUMP), reason="needs the CUDA module and cuobjdump"
+)
+
+
+@pytest.fixture(params=["sm_80", "sm_90"])
+def target(request):
+    return request.param
 
 
 @functools.cache
@@ -60,3 +66,10 @@ def test_the_float_product_uses_tensor_cores(target):
 def test_the_sensor_moves_sixteen_bytes_at_a_time(target):
     for code in kernels(target, "(for|back)ward_kernelIfLi4", 2):
         assert "LDG.E.128" in code and "STG.E.128" in code
+
+
+def test_newer_cards_get_ptx():
+    if "+PTX" not in cpu.cuda_build:
+        pytest.skip("TORCH_CUDA_ARCH_LIST asked for none")
+    listing = subprocess.check_output([CUOBJDUMP, "-lptx", MODULE.origin], text=True)
+    assert listing.count(".ptx") == len(list(Path(__file__).parent.parent.glob("csrc/cuda/*.cu")))

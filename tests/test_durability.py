@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -73,7 +74,7 @@ def test_a_run_stopped_before_its_report_gets_one_on_resuming(
 ):
     arguments = "train", pictures, "--out", tmp_path, "--pattern", "bayer", "--decoder", "linear"
     with monkeypatch.context() as patch:
-        patch.setattr(report, "write_report", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(report, "write_report", Mock(side_effect=KeyboardInterrupt))
         assert cfa(*arguments) == 130
     model = (tmp_path / "model.safetensors").read_bytes()
     assert cfa(*arguments, "--resume") == 0 and (tmp_path / "report.html").exists()
@@ -88,3 +89,11 @@ def test_a_run_resumes_only_as_it_was_started(pictures, tmp_path, capsys, change
     assert cfa("train", pictures, "--out", tmp_path, *options) == 1
     cause = {"--size": "size", "--exposure": "optics", "--count": "limits"}[change[0]]
     assert f"started with other {cause}" in capsys.readouterr().err
+
+
+def test_a_model_from_other_pictures_is_not_the_run_finished(pictures, tmp_path, quick, capsys):
+    options = "--out", tmp_path, "--pattern", "bayer", "--decoder", "linear"
+    assert cfa("train", pictures, *options) == 0
+    assert cfa("train", pictures / "coffee.png", *options, "--resume") == 1
+    assert "finished run with other data" in capsys.readouterr().err
+    assert cfa("train", pictures, *options, "--resume") == 0

@@ -1,8 +1,13 @@
+import struct
+import zlib
+
 import cv2
 import numpy as np
 import pytest
 import tifffile
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image, ImageOps
 from torch.testing import assert_close
 
@@ -10,6 +15,63 @@ from cfa_ext import read_image, write_image
 from cfa_ext.data import ImageSet
 from cfa_ext.images import read_scene
 from cfa_ext.sources import find_images
+
+from support import cfa
+
+# Each pass's first row and column, and its steps.
+ADAM7 = (
+    (0, 0, 8, 8),
+    (0, 4, 8, 8),
+    (4, 0, 8, 4),
+    (0, 2, 4, 4),
+    (2, 0, 4, 2),
+    (0, 1, 2, 2),
+    (1, 0, 2, 1),
+)
+
+
+def png(path, samples, depth, kind, interlaced=False, palette=None, size=None):
+    """Libraries write neither interlaced files nor every depth."""
+
+    def chunk(body):
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    passes = (
+        [samples[y::down, x::across] for y, x, down, across in ADAM7] if interlaced else [samples]
+    )
+    bits = (row.reshape(-1, 1) >> np.arange(depth)[::-1] & 1 for part in passes for row in part)
+    lines = b"".join(b"\0" + np.packbits(row).tobytes() for row in bits)
+    header = struct.pack(">IIBBBBB", *(size or samples.shape[1::-1]), depth, kind, 0, 0, interlaced)
+    colours = [] if palette is None else [b"PLTE" + palette.tobytes()]
+    chunks = b"IHDR" + header, *colours, b"IDAT" + zlib.compress(lines), b"IEND"
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, chunks)))
+    return path
+
+
+@pytest.mark.parametrize("interlaced", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "depth"),
+    [(kind, depth) for kind in (0, 3) for depth in (1, 2, 4, 8)]
+    + [(0, 16)]
+    + [(kind, depth) for kind in (2, 4, 6) for depth in (8, 16)],
+)
+def test_every_kind_of_png(tmp_path, kind, depth, interlaced):
+    rng, count = np.random.default_rng(0), {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}[kind]
+    samples = rng.integers(2**depth, size=(9, 11, count))
+    palette = rng.integers(256, size=(2**depth, 3), dtype=np.uint8) if kind == 3 else None
+    path = png(tmp_path / "a.png", samples, depth, kind, interlaced, palette)
+    colour = samples[..., : 3 if count > 2 else 1] / (2**depth - 1)
+    want = torch.from_numpy(palette[samples[..., 0]] / 255 if kind == 3 else colour).float()
+    assert_close(read_scene(path, "linear")[0], want.permute(2, 0, 1).expand(3, 9, 11))
+
+
+def test_a_picture_over_the_limit_is_refused_by_its_header(tmp_path):
+    png(tmp_path / "a.png", np.zeros((1, 8, 1), int), 8, 0, size=(40_000, 40_000))
+    tifffile.imwrite(tmp_path / "a.tif", shape=(40_000, 40_000), dtype=np.uint8)  # a sparse file
+    np.lib.format.open_memmap(tmp_path / "a.npy", "w+", np.uint8, (40_000, 40_000))
+    for path in tmp_path.iterdir():
+        with pytest.raises(ValueError, match=r"over 2\^30 pixels"):
+            read_image(path)
 
 
 def test_sixteen_bits_stay_distinct(tmp_path):
@@ -107,6 +169,28 @@ def test_folders_and_lists(tmp_path):
     (tmp_path / "list.txt").write_text("a b.PNG\nmissing.png")
     with pytest.raises(FileNotFoundError, match=r"line 2.*missing\.png"):
         find_images(tmp_path / "list.txt")
+
+
+@given(
+    st.sampled_from(["", "\ufeff"]),
+    st.sampled_from([[], ["Pictures"], ["# taken in May"]]),
+    st.sampled_from(["{}", '"{}"', "{};", " {} ", '"{}",,']),
+    st.sampled_from(["\n", "\r\n", "\r\n\r\n", "\n;;\n"]),
+)
+def test_a_list_reads_the_same_however_it_was_saved(tmp_path, mark, title, cell, end):
+    paths = [tmp_path / name for name in ("a, b.png", "é 1,5.png")]
+    for path in paths:
+        path.touch()
+    lines = *title, *(cell.format(path.name) for path in paths)
+    (tmp_path / "list.csv").write_bytes((mark + end.join(lines)).encode())
+    assert find_images(tmp_path / "list.csv") == paths
+
+
+def test_a_damaged_picture_is_named_before_training(tmp_path, capsys):
+    write_image(tmp_path / "a.png", torch.rand(3, 32, 32))
+    (tmp_path / "z.png").write_text("no")
+    assert cfa("train", tmp_path, "--out", tmp_path / "run") == 1
+    assert "z.png" in capsys.readouterr().err and not any((tmp_path / "run").iterdir())
 
 
 def test_a_picture_smaller_than_a_patch_is_named_and_skipped(tmp_path):

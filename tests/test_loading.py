@@ -99,8 +99,20 @@ def test_a_truncated_file(tmp_path, keep):
         cfa_ext.load(path)
 
 
+@pytest.mark.parametrize("version", range(1, store.FORMAT + 1))
 @pytest.mark.parametrize("decoder", ["paper", "conv", "linear"])
-def test_files_of_format_1_still_give_their_result(decoder):
-    expected = safetensors.torch.load_file(STORED / "format1-expected.safetensors")
-    camera = cfa_ext.load(STORED / f"format1-{decoder}.safetensors")
+def test_files_of_every_format_still_give_their_result(version, decoder):
+    expected = safetensors.torch.load_file(STORED / f"format{version}-expected.safetensors")
+    camera = cfa_ext.load(STORED / f"format{version}-{decoder}.safetensors")
     assert_close(camera.reconstruct(expected["mosaic"], precision="exact"), expected[decoder])
+
+
+def test_format_2_holds_the_whole_sensor():
+    assert cfa_ext.load(STORED / "format2-linear.safetensors").sensor.optics == cfa_ext.Optics(
+        filters={"A": (0.2, 0.1, 0, 0), "T": (0, 0.05, 0.15, 0.1), "W": (0.25,) * 4},
+        names={"A": "amber", "T": "teal"},
+        bands=(650, 580, 510, 440),
+        target=((0.5, 0.5, 0, 0), (0, 0, 0.25, 0.75)),
+        exposure=1.5,
+        full_well=4000,
+    )

@@ -1,9 +1,6 @@
 """Several ranks, and more pictures than memory."""
 
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,16 +11,7 @@ from cfa_ext.settings import Settings
 from cfa_ext.sources import find_images
 from cfa_ext.train import Trainer
 
-from support import cfa, photograph
-
-
-def on_two_ranks(*arguments):
-    launcher = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"
-    meeting = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
-    command = *launcher, *meeting, Path(__file__).with_name("quick_cfa.py"), *arguments
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+from support import cfa, on_two_ranks, photograph
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def samples(device):
         ),
         "gate_sum": (rand(3, 4, 6), rand(3, 4, 6), True),
         "gate_sum_backward": (plain(3), plain(3, 6), plain(3, 6), False),
-        "cut_patches": (pixels, table, plain(4, 3), step, 0, [2, 4, 5], 0.0, 0.1, 0.0),
+        "cut_patches": (pixels, table, plain(4, 3), step, 0, [2, 4, 5], 0.0, 0.1, 0.0, 1e-3),
     }
 
 

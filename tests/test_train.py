@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from cfa_ext import Sensor, ops, recipes, reference, scores, store, write_image
+from cfa_ext import Limits, Optics, Sensor, ops, recipes, reference, scores, store, write_image
 from cfa_ext.data import ImageSet
 from cfa_ext.design import LinearError
 from cfa_ext.job import Job
@@ -181,11 +181,19 @@ def test_two_filters_cannot_give_three_colours(data):
         Trainer(Settings("RW/WW"), data).run()
 
 
-def test_a_checkpoint_of_format_1_still_resumes(tmp_path):
+@pytest.mark.parametrize(
+    ("version", "options"),
+    [
+        (1, {}),
+        (2, {"size": (4, 6), "limits": Limits(counts=["W=:5"]), "optics": Optics(exposure=2)}),
+    ],
+)
+def test_a_checkpoint_of_every_format_still_resumes(tmp_path, version, options):
     pixels = (torch.arange(32 * 32 * 3) ** 2 % 65521).to(torch.uint16)
     data = ImageSet(pixels, torch.tensor([[0, 32, 32]]), [], Counter())
-    shutil.copy(Path(__file__).parent / "stored/format1-checkpoint.safetensors", tmp_path / "saved")
-    trainer = Trainer(Settings(decoder="linear", steps=1), data, checkpoint=tmp_path / "saved")
-    first = []
+    stored = Path(__file__).parent / f"stored/format{version}-checkpoint.safetensors"
+    settings = Settings(decoder="linear", steps=1, **options)
+    trainer = Trainer(settings, data, checkpoint=Path(shutil.copy(stored, tmp_path)))
+    saved, first = store.read(stored, "checkpoint")[0]["position"]["step"], []
     trainer.run(lambda *_: first.append(trainer.at.step))
-    assert first[0] == 21 and trainer.at.history[-1]["stage"] == "final"
+    assert first[0] == saved + 1 > 20 and trainer.at.history[-1]["stage"] == "final"

@@ -81,9 +81,9 @@ class Decoder(nn.Module):
         return height, width
 
     @classmethod
-    def training_blocks(cls, block: tuple[int, int]) -> int:
-        """A training patch's side."""
-        return 3
+    def patch(cls, block: tuple[int, int]) -> tuple[int, int]:
+        """The size of those that it trains on."""
+        return 3 * block[0], 3 * block[1]
 
     def crop(self, image: Tensor) -> Tensor:
         """The part of `image` that `forward` estimates."""

@@ -77,8 +77,9 @@ class ConvDecoder(Decoder):
         self._verdict: tuple[object, bool] = None, False
 
     @classmethod
-    def training_blocks(cls, block: tuple[int, int]) -> int:
-        return max(4, min(8, 64 // max(block)))
+    def patch(cls, block: tuple[int, int]) -> tuple[int, int]:
+        blocks = max(4, min(8, 64 // max(block)))
+        return blocks * block[0], blocks * block[1]
 
     @property
     def layers(self) -> list[Convolution]:

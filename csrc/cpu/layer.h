@@ -111,7 +111,8 @@ CFA_INLINE void convolve(const Layer layer, const Input<T, Channels, Plane>& in,
     for (int block = 0; block < Length; block += Vectors * kFloats) {
       Sums<T, Layer::kGroup, Vectors> sums;
       for (int tap = 0; tap < Layer::kTaps; ++tap)
-        layer.template add_tap<Plane>(group, tap, in.planes[0] + block + tap / 2 * Pitch + tap % 2, sums);
+        layer.template add_tap<Plane>(group, tap, in.planes[0] + block + tap / 2 * Pitch + tap % 2,
+                                      sums);
       CFA_UNROLL for (int r = 0; r < Layer::kGroup; ++r) {
         const int output = group * Layer::kGroup + r;
         const float scale = layer.scale[output], bias = layer.bias[output];

@@ -170,7 +170,8 @@ template <class T>
 void decode_position(const Reconstruct& p, const Weights<T>& w, int y, int x, TaskScratch<T>& s,
                      float* out) {
   const int count = w.size.values, proposals = p.shape.proposals;
-  const float* packed = w.by_position + (y * p.x.block + x) * w.size.position_size(kPerWord<T> == 2);
+  const float* packed =
+      w.by_position + (y * p.x.block + x) * w.size.position_size(kPerWord<T> == 2);
   const Layer<T, 16, kRows> products(packed, count, w.size.depth);  // a tap is a Winograd term
   const Layer<T, 1, kRows> gates(packed, count, kFeatures);
   find_exponents(products, s);
@@ -223,7 +224,8 @@ void reconstruct(const Reconstruct& p) {
   // Where groups of regions are too few to share out evenly, their pixel rows are split too.
   const int64_t groups = ceil_div<int64_t>(regions.count, kTaskRegions), threads = thread_count();
   int parts = 1;
-  while (2 * parts <= p.y.block && groups * parts < 4 * threads && groups * parts % threads) parts *= 2;
+  while (2 * parts <= p.y.block && groups * parts < 4 * threads && groups * parts % threads)
+    parts *= 2;
   share_tasks(groups * parts, [&](int64_t task) {
     auto& s = thread_scratch<TaskScratch<T>>();
     float* out = thread_buffers<1>({out_plane(p, p.shape.outputs, 0, 0)})[0];
@@ -237,8 +239,7 @@ void reconstruct(const Reconstruct& p) {
     for (int corner = 0; corner < 4; ++corner) take(s.features[corner], s.gate_input[corner]);
     for (int row = task % parts; row < p.y.block; row += parts) {
       for (int x = 0; x < p.x.block; ++x) decode_position(p, w, row, x, s, out);
-      for (int i = 0; i < count; ++i)
-        store_row(p, regions[first + i], i * kRegionQuads, row, out);
+      for (int i = 0; i < count; ++i) store_row(p, regions[first + i], i * kRegionQuads, row, out);
     }
   });
 }
