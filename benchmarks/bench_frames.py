@@ -13,7 +13,7 @@ import cfa_ext
 from cfa_ext import kernels, reference
 from cfa_ext.decoders.base import Framing
 
-from harness import Bench, decibels
+from harness import Bench, decibels, twins
 
 FLOP_PER_PIXEL = 2 * (4608 * (576 + 72 + 128) + 128 * (64 + 512 + 512)) / 64
 HEADLINE = 1, 1359, 2041
@@ -45,11 +45,13 @@ def plain_pytorch(b: Bench, camera: cfa_ext.Camera) -> dict[str, Callable[[Tenso
 
     if gpu:
         return {"compiled fp16": rival(torch.float16, 2**18, True)}
-    return {
+    rivals = {
         "strips": rival(torch.float32, 256, False),
         "compiled": rival(torch.float32, 1024, True),
-        "compiled bf16": rival(torch.bfloat16, 1024, True),
     }
+    if short := kernels.short_float(b.device):  # emulated, it is slower than float32
+        rivals["compiled bf16"] = rival(short, 1024, True)
+    return rivals
 
 
 @torch.no_grad()
@@ -99,18 +101,18 @@ def conv(b: Bench) -> None:
     """The conv decoder against its own `forward`, compiled, and against the paper's decoder."""
     camera, paper = cfa_ext.load("bayer-clean", b.device), cfa_ext.load("learned", b.device)
     decoder, inductor.freezing = camera.decoder, True
-    short = torch.float16 if b.device.type == "cuda" else torch.bfloat16
+    short = torch.float16 if b.device.type == "cuda" else kernels.short_float(b.device)
     for shape in [(1, 40, 50)] if b.quick else [HEADLINE, (1, 499, 501), (1, 4001, 6003)]:
         torch.compiler.reset()
         mosaic, framing = b.mosaic(camera, *shape), Framing((2, 2), (0, 0), 1 / 3)
         rivals = {
             f"compiled {str(dtype).removeprefix('torch.')}": functools.partial(
-                decoder.in_pieces,
+                twins()(decoder.in_pieces),
                 b.compile(functools.partial(decoder, dtype=dtype)),
                 mosaic,
                 framing,
             )
-            for dtype in (torch.float32, short)
+            for dtype in filter(None, (torch.float32, short))
         }
         ours = functools.partial(camera.reconstruct, mosaic)
         exact = functools.partial(ours, precision="exact")

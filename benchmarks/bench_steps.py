@@ -1,25 +1,17 @@
 """A training step of each recipe, data and update included, against the same step on the twins."""
 
 import functools
-from contextlib import AbstractContextManager
-from unittest import mock
 
 import torch
 from torch._inductor import config as inductor
 
-from cfa_ext import ops, recipes, reference
+from cfa_ext import recipes
 from cfa_ext.job import Job
 from cfa_ext.settings import Settings
 from cfa_ext.stepper import Stepper
 from cfa_ext.train import blank_camera
 
-from harness import Bench
-
-OPS = "mosaic_sample", "log_linear", "dense", "gate_sum", "cut_patches"
-
-
-def twins() -> AbstractContextManager[object]:
-    return mock.patch.multiple(ops, **{name: getattr(reference, name) for name in OPS})
+from harness import Bench, twins
 
 
 def steps(b: Bench) -> None:
@@ -38,12 +30,14 @@ def steps(b: Bench) -> None:
             stage.loss = b.compile(stage.loss)
         return functools.partial(Stepper(stage, 0, b.device, job.ranks).run, [(0.1, 2.0)] * count)
 
-    for settings in Settings(recipe="paper"), Settings("chakrabarti"):
+    for name, settings in {
+        "paper recipe": Settings(recipe="paper"),
+        "fast recipe": Settings("chakrabarti"),
+        "conv decoder": Settings("bayer", "conv"),
+    }.items():
         torch.compiler.reset()
         rivals = {"eager": stepping(settings, False)}
         if gpu:
             rivals["compiled and graphed"] = stepping(settings, True, True)
         rivals = {key: twins()(call) for key, call in rivals.items()}
-        b.versus(
-            f"training step, {settings.recipe} recipe", stepping(settings, True), rivals, count
-        )
+        b.versus(f"training step, {name}", stepping(settings, True), rivals, count)

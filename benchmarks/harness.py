@@ -9,11 +9,13 @@ from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 
 import cfa_ext
+from cfa_ext import ops, reference
 from cfa_ext.data import ImageSet
 from cfa_ext.settings import Settings
 from cfa_ext.sources import find_images
@@ -107,7 +109,7 @@ class Bench:
         return find_images(self.data)[:48] if self.data else [samples / name for name in names]
 
     def pictures(self) -> ImageSet:
-        return ImageSet.read(self.paths(), self.encoding, (24, 24))
+        return ImageSet.read(self.paths(), self.encoding, (64, 64))
 
     def camera(self) -> cfa_ext.Camera:
         """A briefly trained one: real weights, as zeros and noise can time differently."""
@@ -128,6 +130,12 @@ class Bench:
             for a, n in enumerate((height, width))
         )
         return tile[:, ys][:, :, xs].repeat(batch, 1, 1, 1)
+
+
+def twins() -> Any:
+    """A context or decorator in which the model runs on plain PyTorch."""
+    names = "mosaic_sample", "log_linear", "dense", "convolve", "gate_sum", "cut_patches"
+    return mock.patch.multiple(ops, **{name: getattr(reference, name) for name in names})
 
 
 def decibels(a: Tensor, b: Tensor) -> float:

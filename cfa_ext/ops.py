@@ -9,10 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from cfa_ext import kernels, reference  # noqa: F401 (importing the kernels registers them)
+from cfa_ext.winograd import WIDE
 
 _native = torch.ops.cfa_ext
+_TERMS = torch.kron(WIDE, WIDE)
 
 
 def mosaic_sample(x: Tensor, logits: Tensor, alpha: float | Tensor) -> Tensor:
@@ -59,6 +62,23 @@ def gate_sum(proposals: Tensor, gates: Tensor, normalise: bool = False) -> Tenso
     With `normalise`, each gate gains 1e-3 and the result is divided by the sum of the gates.
     """
     return _native.gate_sum.default(*_promote(proposals, gates), normalise)
+
+
+def convolve(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """A padded 3x3 convolution of x (N,I,H,W), best channels-last, by weight (O,3,3,I).
+
+    It is native for float32 on the CPU. Other types and devices have cuDNN and oneDNN.
+    """
+    if not x.is_cpu or x.dtype != torch.float32:
+        return reference.convolve(x, weight, bias)
+    if x.dim() != 4 or weight.shape != (*bias.shape, 3, 3, x.shape[1]) or bias.dim() != 1:
+        raise ValueError("expected x (N, I, H, W), weight (O, 3, 3, I) and bias (O)")
+    inputs, outputs = -x.shape[1] % 16, -len(bias) % 16  # the kernel's channels come in sixteens
+    pixels = x.permute(0, 2, 3, 1)
+    pixels = functional.pad(pixels, (0, inputs)) if inputs else pixels
+    taps = functional.pad(weight.flatten(1, 2).permute(1, 2, 0), (0, outputs, 0, inputs))
+    out = _Convolve.apply(pixels, taps, functional.pad(bias, (0, outputs)))
+    return (out[..., :-outputs] if outputs else out).permute(0, 3, 1, 2)
 
 
 def cut_patches(
@@ -170,6 +190,14 @@ _define(
     lambda grad, proposals, gates, normalise: (_like(proposals), _like(gates)),
 )
 _define(
+    "convolve(Tensor x, Tensor terms, Tensor bias) -> Tensor",
+    lambda x, terms, bias: x.new_empty(*x.shape[:3], bias.numel()),
+)
+_define(
+    "convolve_gradient(Tensor x, Tensor grad) -> Tensor",
+    lambda x, grad: x.new_empty(len(_TERMS), x.shape[3], grad.shape[3]),
+)
+_define(
     "cut_patches(Tensor pixels, Tensor images, Tensor filters, Tensor step, int seed, int[] shape,"
     " float noise_low, float noise_high, float jitter, float shot) -> (Tensor, Tensor)",
     lambda pixels, images, filters, step, seed, shape, *_: tuple(
@@ -231,3 +259,30 @@ _differentiate(
     ),
     tensors=2,
 )
+
+
+class _Convolve(torch.autograd.Function):
+    """Of x (N,H,W,I), taps (9,I,O) and a bias."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, taps: Tensor, bias: Tensor) -> Tensor:
+        ctx.save_for_backward(x, taps)
+        return _convolve(x, taps, bias)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
+        (x, taps), grad, grad_x = ctx.saved_tensors, grad.contiguous(), None
+        if ctx.needs_input_grad[0]:
+            grad_x = _convolve(grad, taps.flip(0).mT, x.new_zeros(x.shape[3]))
+        grad_taps = _mix(_TERMS.T, _native.convolve_gradient.default(x, grad))
+        return grad_x, grad_taps, grad.sum((0, 1, 2))
+
+
+def _convolve(x: Tensor, taps: Tensor, bias: Tensor) -> Tensor:
+    return _native.convolve.default(x, _mix(_TERMS, taps), bias)
+
+
+def _mix(matrix: Tensor, terms: Tensor) -> Tensor:
+    with torch.autocast("cpu", enabled=False):
+        return torch.tensordot(matrix, terms, 1)

@@ -12,6 +12,7 @@ from cfa_ext.decoders import ConvDecoder, Decoder, LinearDecoder, PaperDecoder
 from cfa_ext.decoders.base import to_blocks, windows
 from cfa_ext.design import LinearError
 from cfa_ext.job import Job
+from cfa_ext.muon import Muon
 from cfa_ext.settings import DEFAULT_MINUTES
 from cfa_ext.stepper import Loss, Stage
 from cfa_ext.whitened import WhitenedDecoder
@@ -57,7 +58,6 @@ def fast(job: Job) -> Iterator[Stage]:
         return
 
     optimise, loss = (_start_paper if settings.decoder == "paper" else _start_conv)(job)
-    capturable = job.capturable and settings.decoder == "paper"  # Muon reads its rate on the host
     if not settings.tile:
         sensor.commit(sensor.choice())  # with alpha at 5, a site starts 98% committed
         joint_steps = math.ceil(min(JOINT_STEPS, steps / 5))
@@ -68,11 +68,11 @@ def fast(job: Job) -> Iterator[Stage]:
             lambda _, done: (min(1, 0.02 + 10 * done), 5 * 8**done),
             joint_steps,
             0.4 * seconds,
-            capturable,
+            job.capturable,
         )
         sensor.freeze()
         steps -= joint_steps
-    yield Stage("fit", optimise(), loss, _rise_hold_fall, steps, seconds, capturable)
+    yield Stage("fit", optimise(), loss, _rise_hold_fall, steps, seconds, job.capturable)
     if isinstance(camera.decoder, WhitenedDecoder):
         camera.decoder = camera.decoder.folded()
 
@@ -152,9 +152,7 @@ def _start_conv(job: Job) -> tuple[Optimise, Loss]:
 
     def optimise() -> list[torch.optim.Optimizer]:
         weights, rate = [layer.weight for layer in decoder.layers], 2e-3
-        muon = torch.optim.Muon(
-            weights, rate, weight_decay=0.03, momentum=0.92, adjust_lr_fn="match_rms_adamw"
-        )
+        muon = Muon(weights, rate, decay=0.03, momentum=0.92)
         return [muon, _adam((rate / 2, [layer.bias for layer in decoder.layers]))]
 
     def loss(step: Tensor, alpha: Tensor) -> Tensor:

@@ -41,6 +41,10 @@ def log_linear(x: Tensor, weight: Tensor, offset: float) -> Tensor:
     return dense(x, weight, None, offset, "exp")
 
 
+def convolve(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return functional.conv2d(x, weight.permute(0, 3, 1, 2), bias, padding=1)
+
+
 def gate_sum(proposals: Tensor, gates: Tensor, normalise: bool = False) -> Tensor:
     if not normalise:
         return (gates * proposals).sum(-1)

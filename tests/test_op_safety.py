@@ -125,3 +125,20 @@ def test_the_sampler(backend, count, table, filters, shape, levels):
         )
         assert ((scene == 1) | scene.isnan()).all()  # nothing from outside the buffer
         assert light.shape == (shape[0], filters[0], *shape[1:])
+
+
+tensors = st.builds(
+    lambda shape, dtype: torch.ones(shape, dtype=dtype),
+    mostly((2, 5, 3, 16), (2, 0, 3, 16), (2, 5, 4, 16), (2, 5, 3, 0), (2, 5, 3, 17), (16,), ()),
+    mostly(torch.float32, torch.float64, torch.uint8),
+)
+
+
+@settings(max_examples=150)
+@given(tensors, tensors, mostly((36, 16, 16), (35, 16, 16), (36, 16), ()), mostly(16, 0, 15, 32))
+def test_the_convolution(x, grad, terms, outputs):
+    with suppress(*REFUSALS):
+        out = torch.ops.cfa_ext.convolve(x, torch.zeros(terms), torch.ones(outputs))
+        assert out.shape == x.shape and (out == 1).all()
+    with suppress(*REFUSALS):
+        assert torch.ops.cfa_ext.convolve_gradient(x, 0 * grad).count_nonzero() == 0

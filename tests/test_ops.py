@@ -45,6 +45,19 @@ def check(name, tensors, options, device, dtype=torch.float32, view="plain"):
         assert_close(a.cpu().double(), b, atol=tolerance * scale, rtol=0)
 
 
+@pytest.mark.skipif(ON_SHIM, reason="only the CPU has this kernel")
+@given(
+    st.tuples(st.integers(0, 3), st.integers(1, 27), st.integers(1, 27)),
+    st.tuples(*[st.sampled_from([1, 12, 16, 48, 70])] * 2),
+    views,
+)
+def test_convolve(backend, shape, channels, view):
+    (batch, *size), (inputs, outputs) = shape, channels
+    shapes = (batch, inputs, *size), (outputs, 3, 3, inputs), (outputs,)
+    with kernels.matmul_precision("ieee"):
+        check("convolve", list(map(torch.randn, shapes)), [], backend, view=view)
+
+
 @given(
     st.tuples(
         st.integers(0, 3),

@@ -73,6 +73,13 @@ def test_opcheck_reconstruct(device):
     torch.library.opcheck(torch.ops.cfa_ext.reconstruct.default, arguments)
 
 
+def test_convolve_compiles():
+    inputs = [torch.randn(s, requires_grad=True) for s in ((2, 5, 6, 7), (3, 3, 3, 5), (3,))]
+    compiled = torch.compile(ops.convolve, fullgraph=True, backend="aot_eager")
+    outputs = compiled(*inputs), ops.convolve(*inputs)
+    assert_close(*[(out, *torch.autograd.grad(out.square().sum(), inputs)) for out in outputs])
+
+
 def chain(module, x, logits, weight):
     products = module.log_linear(module.mosaic_sample(x, logits, 2.0).flatten(1), weight, 0.03)
     return module.gate_sum(products, products.flip(1), True)

@@ -12,6 +12,7 @@ from cfa_ext import Limits, Optics, Sensor, ops, recipes, reference, scores, sto
 from cfa_ext.data import ImageSet
 from cfa_ext.design import LinearError
 from cfa_ext.job import Job
+from cfa_ext.muon import Muon
 from cfa_ext.ranks import Ranks
 from cfa_ext.scenes import read_scenes
 from cfa_ext.settings import Settings
@@ -85,10 +86,12 @@ def test_the_papers_recipe_is_as_published(data):
 
 
 @pytest.mark.parametrize(
-    "settings", [Settings(recipe="paper"), Settings("bayer", steps=12)], ids=["paper", "fast"]
+    "settings",
+    [Settings(recipe="paper"), Settings("bayer", steps=12), Settings("bayer", "conv", steps=12)],
+    ids=["paper", "fast", "conv"],
 )
 def test_the_stepper_follows_the_loss_curve_of_a_plain_step_on_the_twins(
-    data, device, settings, monkeypatch
+    data, device, settings, monkeypatch, quick
 ):
     """On a GPU, all but the first three of its steps are replays of a graph."""
     schedule = [(1 - step / 20, 1.0 + step) for step in range(12)]
@@ -98,16 +101,17 @@ def test_the_stepper_follows_the_loss_curve_of_a_plain_step_on_the_twins(
     assert (stepper.graph is not None) == (device.type == "cuda")
 
     _, stage = first_stage(settings, data, device)
-    for name in "mosaic_sample", "dense", "gate_sum", "cut_patches":
+    for name in "mosaic_sample", "dense", "convolve", "gate_sum", "cut_patches":
         monkeypatch.setattr(ops, name, getattr(reference, name))
     plain, rates = [], [group["lr"] for group in stage.groups]
     for step, (factor, alpha) in enumerate(schedule):
         for group, rate in zip(stage.groups, rates, strict=True):
             group["lr"] = factor * rate
-        stage.optimisers[0].zero_grad()
         loss = stage.loss(torch.tensor(step, device=device), alpha)
         loss.backward()
-        stage.optimisers[0].step()
+        for optimiser in stage.optimisers:
+            optimiser.step()
+            optimiser.zero_grad()
         plain.append(loss.item())
     assert ours == pytest.approx(plain, rel=5e-3)
 
@@ -197,3 +201,19 @@ def test_a_checkpoint_of_every_format_still_resumes(tmp_path, version, options):
     saved, first = store.read(stored, "checkpoint")[0]["position"]["step"], []
     trainer.run(lambda *_: first.append(trainer.at.step))
     assert first[0] == saved + 1 > 20 and trainer.at.history[-1]["stage"] == "final"
+
+
+def test_muon_moves_as_torchs_does():
+    shapes = (6, 20), (6, 20), (12, 5)
+    ours, theirs = ([torch.ones(s, requires_grad=True) for s in shapes] for _ in range(2))
+    optimisers = (
+        Muon(ours, 0.1, decay=0.3, momentum=0.9),
+        torch.optim.Muon(theirs, 0.1, 0.3, 0.9, adjust_lr_fn="match_rms_adamw"),
+    )
+    for _ in range(3):
+        for a, b in zip(ours, theirs, strict=True):
+            a.grad = b.grad = torch.randn_like(a)
+        for optimiser in optimisers:
+            optimiser.step()
+    torch.testing.assert_close(ours, theirs, atol=3e-3, rtol=0)  # theirs is in bfloat16
+    assert optimisers[0].state[ours[0]].keys() == optimisers[1].state[theirs[0]].keys()

@@ -28,8 +28,8 @@ class Convolution(nn.Module):
         self.bias = nn.Parameter(torch.zeros(outputs))
 
     def forward(self, x: Tensor) -> Tensor:
-        kernel = self.weight.to(x.dtype).unflatten(1, (3, 3, -1)).permute(0, 3, 1, 2)
-        return functional.conv2d(x, kernel, self.bias.to(x.dtype), padding=1)
+        weight = self.weight.to(x.dtype).unflatten(1, (3, 3, -1))
+        return ops.convolve(x, weight, self.bias.to(x.dtype))
 
 
 class ConvDecoder(Decoder):
@@ -66,7 +66,7 @@ class ConvDecoder(Decoder):
         self.body = nn.ModuleList(
             nn.Sequential(
                 Convolution(channels, channels, 1.4),
-                nn.ReLU(True),
+                nn.ReLU(),
                 Convolution(channels, channels, 0.3),
             )
             for _ in range(depth)
@@ -98,7 +98,7 @@ class ConvDecoder(Decoder):
         x = functional.pixel_unshuffle(x, 2).contiguous(memory_format=torch.channels_last)
         x = self.stem(x)
         for layers in self.body:
-            x = layers(x).add_(x)
+            x = x + layers(x)
         return torch.add(estimate, functional.pixel_shuffle(self.head(x), 2), alpha=OUTPUT_GAIN)
 
     def _tables(self) -> Tensor:

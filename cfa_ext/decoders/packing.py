@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from cfa_ext.winograd import NARROW, WIDE
+
 QUANTUM = 8191  # the CPU kernel's largest 16-bit activation
 TYPICAL_LIGHT = 0.1  # rounding the log layer's weights costs nothing at this level
 POSITIONS, FEATURES = 64, 128
 PANEL, PAD = 48, 16
-WINOGRAD = torch.tensor([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2  # F(2, 3) on the taps
 
 
 def pack(layout: str, weights: Mapping[str, Tensor], offset: float) -> Tensor:
@@ -48,7 +49,7 @@ def pack_conv(
     parts = [panels(padded(weight, 0)[None]), padded(bias.flatten(), 0)]
     parts.append(padded(torch.cat([table.flatten() for table in tables]), 0))
     for weight, bias in layers:
-        terms, unit = _winograd(padded(weight.unflatten(1, (9, -1)), 0, 2), _wide_winograd()), None
+        terms, unit = _winograd(padded(weight.unflatten(1, (9, -1)), 0, 2), WIDE), None
         if pairs:  # each term is summed on its own, from activations of up to 2 QUANTUM
             rows, unit = _quantise(terms.flatten(1), 2 * terms.abs().sum(2).amax(1))
             terms = rows.view_as(terms).short().view(torch.int32)
@@ -58,16 +59,9 @@ def pack_conv(
     return _bytes(1, *parts)[0]
 
 
-def _winograd(taps: Tensor, across: Tensor = WINOGRAD) -> Tensor:
+def _winograd(taps: Tensor, across: Tensor = NARROW) -> Tensor:
     """(outputs, 9, inputs) to (outputs, terms, inputs)."""
-    return (torch.kron(WINOGRAD, across) @ taps).contiguous()
-
-
-def _wide_winograd() -> Tensor:
-    """F(4, 3) on the taps, at the points of csrc/cpu/winograd.h."""
-    points = 0, 2 / 3, -2 / 3, 1.5, -1.5
-    rows = [[p**k / math.prod(p - q for q in points if q != p) for k in range(3)] for p in points]
-    return torch.tensor([*rows, [0, 0, 1]])
+    return (torch.kron(NARROW, across) @ taps).contiguous()
 
 
 def _bytes(rows: int, *parts: Tensor) -> Tensor:

@@ -44,7 +44,7 @@ using Table = std::tuple<void (*)(const Params&)...>;
 struct Kernels {
   Table<MosaicForward<float>, MosaicForward<double>, MosaicBackward<float>, MosaicBackward<double>,
         Product<float>, Product<double>, GateSum<float>, GateSum<double>, GateSumBackward<float>,
-        GateSumBackward<double>, Patches, Reconstruct, ReconstructConv>
+        GateSumBackward<double>, Patches, Reconstruct, ReconstructConv, Convolve, ConvolveGradient>
       table;
   bool has_pairs;
 };

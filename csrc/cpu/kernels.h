@@ -13,6 +13,7 @@
 #include "winograd.h"
 
 #include "conv.h"
+#include "convolve.h"
 
 template <class... Params>
 constexpr Table<Params...> fill(const Table<Params...>*) {

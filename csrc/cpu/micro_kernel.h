@@ -55,6 +55,14 @@ struct Sums {
     }
   }
 
+  CFA_INLINE void read(const T* from, int64_t row_stride, int64_t vector_stride) {
+    CFA_UNROLL for (int r = 0; r < Rows; ++r) {
+      CFA_UNROLL for (int v = 0; v < Vectors; ++v) {
+        at[r][v] = load(from + r * row_stride + v * vector_stride);
+      }
+    }
+  }
+
   CFA_INLINE void write(T* to, int64_t row_stride, int64_t vector_stride) const {
     CFA_UNROLL for (int r = 0; r < Rows; ++r) {
       CFA_UNROLL for (int v = 0; v < Vectors; ++v) {

@@ -56,10 +56,46 @@ struct Host {
   }
 };
 
+using O = Ops<Host>;
+
+Windows windows_of(const Tensor& x, int64_t outputs) {
+  const auto fits = [](int64_t n) {
+    return n > 0 && n <= Windows::kMaxChannels && n % conv::kPad == 0;
+  };
+  CFA_REQUIRE(x.dim() == 4 && fits(x.size(3)) && fits(outputs),
+              "expected x (N, H, W, C), and channels in multiples of 16 up to 4096");
+  return {x.size(0), x.size(1), x.size(2), x.size(3), outputs};
+}
+
+Tensor convolve(Tensor x, Tensor terms, Tensor bias) {
+  const Windows w = windows_of(x, bias.numel());
+  CFA_REQUIRE(O::sizes(terms) == (Sizes{Windows::kTerms, w.inputs, w.outputs}),
+              "expected terms (36, inputs, outputs)");
+  x = O::checked(x, x, ScalarType::Float), terms = O::checked(terms, x), bias = O::checked(bias, x);
+  Tensor out = O::allocate(x, {w.batch, w.height, w.width, w.outputs});
+  if (out.numel())
+    Host(x).run(Convolve{w, O::data<float>(x), O::data<float>(terms), O::data<float>(bias),
+                         O::data<float>(out)});
+  return out;
+}
+
+// Of the terms. Each thread makes one partial sum.
+Tensor convolve_gradient(Tensor x, Tensor grad) {
+  const Windows w = windows_of(x, grad.dim() == 4 ? grad.size(3) : 0);
+  CFA_REQUIRE(O::sizes(grad) == (Sizes{w.batch, w.height, w.width, w.outputs}),
+              "grad must have the output's shape");
+  x = O::checked(x, x, ScalarType::Float), grad = O::checked(grad, x);
+  const int64_t parts = x.numel() ? lesser(cpu::thread_count(), (w.count() + 31) / 32) : 0;
+  Tensor partial = O::allocate(x, {parts, Windows::kTerms, w.inputs, w.outputs});
+  if (!parts) return torch::stable::new_zeros(x, {Windows::kTerms, w.inputs, w.outputs});
+  Host(x).run(
+      ConvolveGradient{w, O::data<float>(x), O::data<float>(grad), parts, O::data<float>(partial)});
+  return torch::stable::sum(partial, Sizes{0});
+}
+
 // `sizes` are a block's sides, then the outputs, channels and depth.
 Tensor reconstruct_conv(Tensor mosaic, Tensor weights, Sizes period, Sizes shift, double scale,
                         Sizes sizes, bool fast) {
-  using O = Ops<Host>;
   const auto within = [&](int i, int64_t low, int64_t high) {
     return sizes[i] >= low && sizes[i] <= high;
   };
@@ -104,6 +140,8 @@ int64_t packed_bytes(bool fast, const paper::Shape& shape) {
 
 STABLE_TORCH_LIBRARY_IMPL(cfa_ext, CPU, library) {
   Ops<Host>::implement(library);
+  library.impl("convolve", TORCH_BOX(&convolve));
+  library.impl("convolve_gradient", TORCH_BOX(&convolve_gradient));
   library.impl("reconstruct_conv", TORCH_BOX(&reconstruct_conv));
 }
 

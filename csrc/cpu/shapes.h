@@ -1,4 +1,4 @@
-// The sizes of the CPU's two fused decoders, as padded for their kernels.
+// Sizes and arguments that are particular to the CPU's kernels.
 #pragma once
 
 #include "../maths.h"
@@ -61,7 +61,6 @@ struct Shape {
 
 }  // namespace conv
 
-// Only the CPU has this kernel.
 struct ReconstructConv {
   int64_t batch;
   Axis y, x;
@@ -70,6 +69,27 @@ struct ReconstructConv {
   bool fast;
   const float *mosaic, *weights;
   float* out;  // (batch, shape.outputs, y.size, x.size)
+};
+
+// Pictures of (batch, height, width, channels), as windows of 4x4 outputs.
+struct Windows {
+  static constexpr int kTerms = 36, kMaxChannels = 4096;
+  int64_t batch, height, width, inputs, outputs;  // the last two are multiples of conv::kPad
+
+  int64_t count() const { return batch * ((height + 3) / 4) * ((width + 3) / 4); }
+};
+
+struct Convolve {
+  Windows windows;
+  const float *x, *weight, *bias;  // the weight is (terms, inputs, outputs)
+  float* out;
+};
+
+struct ConvolveGradient {
+  Windows windows;
+  const float *x, *grad;
+  int64_t parts;   // no more than the windows
+  float* partial;  // (parts, terms, inputs, outputs)
 };
 
 }  // namespace cfa
