@@ -95,9 +95,17 @@ def cuda_module(top: Path) -> Extension:
     )
 
 
+class Build(cpp_extension.BuildExtension):
+    def run(self) -> None:
+        # Without nvcc, an earlier build's module would be packaged with the new Python.
+        for earlier in Path(self.build_lib).glob("_cfa_ext_cuda*"):
+            earlier.unlink()
+        super().run()
+
+
 top, cuda_build = find_cuda()
 print(f"CUDA kernels: {cuda_build}", file=sys.stderr)
 setup(
     ext_modules=[cpu_module(cuda_build), *([cuda_module(top)] if top else [])],
-    cmdclass={"build_ext": cpp_extension.BuildExtension},
+    cmdclass={"build_ext": Build},
 )

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -34,9 +35,16 @@ def test_the_sdist_installs_without_nvcc(tmp_path, pictures):
     [sdist] = tmp_path.glob("*.tar.gz")
     cuda = sorted(path.name for path in (ROOT / "csrc/cuda").iterdir())
     assert sorted(re.findall(r"csrc/cuda/(.+)", run("tar", "tf", sdist))) == cuda
+    run("tar", "xf", sdist, cwd=tmp_path)
+    unpacked = tmp_path / sdist.name.removesuffix(".tar.gz")
+    earlier = unpacked / f"build/lib.{sysconfig.get_platform()}-{sys.implementation.cache_tag}"
+    earlier.mkdir(parents=True)
+    (earlier / "_cfa_ext_cuda.so").touch()
     offline = "--no-build-isolation", "--no-deps", "--no-index", "--no-cache-dir"
-    install = sys.executable, "-m", "pip", "install", *offline, "--target", site, sdist
+    install = sys.executable, "-m", "pip", "install", *offline, "--target", site, unpacked
     run(*install, CUDA_HOME=str(tmp_path))
+    assert [path.name for path in earlier.glob("*.so")] == [path.name for path in site.glob("*.so")]
+    assert not list(site.glob("_cfa_ext_cuda*"))
 
     def cfa(*arguments):
         return run(sys.executable, "-m", "cfa_ext", *arguments, cwd=site)
