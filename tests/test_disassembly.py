@@ -14,8 +14,9 @@ import pytest
 from cfa_ext.kernels import cpu
 
 MODULE = find_spec("_cfa_ext_cuda")
+# The toolkit's own tools come first: newer ones cannot read all that nvcc 12.1 makes.
 PATH = os.pathsep.join(
-    [*(str(p) for root in sys.path for p in Path(root).glob("nvidia/*/bin")), os.environ["PATH"]]
+    [os.environ["PATH"], *(str(p) for root in sys.path for p in Path(root).glob("nvidia/*/bin"))]
 )
 CUOBJDUMP = shutil.which("cuobjdump", path=PATH)
 
