@@ -8,12 +8,13 @@ from torch import Tensor, nn
 
 from cfa_ext import store
 from cfa_ext.decoders import Decoder
-from cfa_ext.decoders.base import Framing, weights_stamp
+from cfa_ext.decoders.base import Framing
 from cfa_ext.decoders.precision import probe_scenes
 from cfa_ext.files import StrPath
 from cfa_ext.pattern import Pattern
-from cfa_ext.ranges import check_range
+from cfa_ext.ranges import HIGHEST, check_range
 from cfa_ext.sensor import Sensor
+from cfa_ext.stamps import weights_stamp
 
 STRIP_PIXELS = 1 << 22
 
@@ -48,6 +49,12 @@ class Camera(nn.Module):
     @property
     def pattern(self) -> Pattern:
         return self.sensor.pattern
+
+    @property
+    def noise(self) -> tuple[float, float]:
+        """The range that it was trained for; the paper's 0.01 if that is not recorded."""
+        low, high = self.trained.get("noise", (0.01, 0.01))
+        return low, high
 
     def capture(
         self, scene: Tensor, noise: float = 0.0, generator: torch.Generator | None = None
@@ -107,7 +114,7 @@ class Camera(nn.Module):
     def _probe(self) -> Tensor:
         generator = torch.Generator(self.sensor.logits.device).manual_seed(0)
         scenes = probe_scenes(self.sensor.optics.channels)
-        return self.capture(scenes, self.trained.get("noise", [0.01])[-1], generator)
+        return self.capture(scenes, self.noise[1], generator)
 
 
 def full_scale(sensor: Sensor) -> float:
@@ -153,4 +160,4 @@ def _check_range(image: Tensor, what: str, highest: float = 1.0) -> None:
     if not image.numel() or (image.is_cuda and torch.cuda.is_current_stream_capturing()):
         return
     low, high = torch.stack(torch.aminmax(image)).tolist()
-    check_range(low, high, what, highest)
+    check_range(low, high, f"the {what}", highest=max(HIGHEST, highest))

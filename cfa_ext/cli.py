@@ -156,7 +156,7 @@ def evaluate(
     trials = [
         scores.Trial(name, camera, level)
         for name, camera in cameras.items()
-        for level in noise or sorted(set(camera.trained.get("noise", [0.01])))
+        for level in noise or sorted(set(camera.noise))
     ]
     results = scores.evaluate(trials, read_scenes(paths, encodings.pop(), channels), seed)
     terminal.say(f"{len(paths)} pictures, encoding {results[0]['encoding']}")
@@ -242,7 +242,7 @@ def capture(
 
     if model and not (pattern or filters or bands or full_well) and exposure == 1:
         camera = loading.load(model)
-        sensor, default_noise = camera.sensor, camera.trained.get("noise", [0.0])[0]
+        sensor, default_noise = camera.sensor, camera.noise[0] if "noise" in camera.trained else 0.0
     elif pattern and not model:
         channels = _channels(image[0]) if filters else 3
         optics = read_optics(filters, None, channels, bands, exposure, full_well)
@@ -354,9 +354,12 @@ def main(arguments: list[str] | None = None) -> None:
             _complain("error", error)
             sys.exit(1)
         except Exception as error:
-            if not hasattr(
-                error, "format_message"
-            ):  # a usage error; typer does not export its class
+            if hasattr(error, "format_message"):  # a usage error; typer does not export its class
+                _complain("error", error.format_message())
+                sys.exit(2)
+            from torch import OutOfMemoryError
+
+            if not isinstance(error, OutOfMemoryError):
                 raise
-            _complain("error", error.format_message())
-            sys.exit(2)
+            _complain("error", error)
+            sys.exit(1)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cfa_ext import images
 from cfa_ext.files import prepare_folder
-from cfa_ext.scenes import ahead
+from cfa_ext.overlap import ahead
 from cfa_ext.sources import SUFFIXES, find_images
 
 T = TypeVar("T")
@@ -86,7 +86,7 @@ def convert(
             yield
         except OSError as error:
             errors.append(error)
-        except (ValueError, MemoryError) as error:
+        except (ValueError, MemoryError, torch.OutOfMemoryError) as error:
             errors.append(error if str(source) in str(error) else ValueError(f"{source}: {error}"))
 
     def load(source: Path) -> tuple[Tensor, T]:

@@ -78,6 +78,7 @@ class ImageSet:
 
     def to(self, device: torch.device) -> "ImageSet":
         """On the device if the pictures take under half of its free memory, else as they are."""
+        torch.cuda.empty_cache()  # what an earlier run held counts as free
         if device.type == "cuda" and self.pixels.nbytes > torch.cuda.mem_get_info(device)[0] / 2:
             warnings.warn(
                 "the pictures do not fit the GPU, so the CPU cuts the patches", stacklevel=2

@@ -11,6 +11,7 @@ from cfa_ext import images, kernels, report, runs, scores, terminal
 from cfa_ext.data import ImageSet
 from cfa_ext.files import prepare_folder, write_json
 from cfa_ext.loading import MODEL_FILE
+from cfa_ext.progress import train_visibly
 from cfa_ext.scenes import read_scenes
 from cfa_ext.settings import Settings
 from cfa_ext.train import Trainer, patch_size
@@ -34,10 +35,10 @@ def demo(out: Path, device: torch.device, minutes: float) -> None:
     terminal.say(f"Training on {device} at noise {NOISE}: {pictures.describe()}")
 
     trainer = Trainer(settings, pictures, device=device)
-    learned = terminal.train_visibly(trainer, "learned")
+    learned = train_visibly(trainer, "learned")
     steps = learned.trained["steps"]
     equal = replace(settings, pattern="bayer", minutes=None, steps=steps)
-    bayer = terminal.train_visibly(Trainer(equal, pictures, device=device), "bayer")
+    bayer = train_visibly(Trainer(equal, pictures, device=device), "bayer")
     trials = [scores.Trial("learned", learned, NOISE), scores.Trial("bayer", bayer, NOISE)]
     for trial in trials:
         trial.camera.save(out / trial.name / MODEL_FILE)

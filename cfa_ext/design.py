@@ -5,7 +5,7 @@ Solved anew for every tile, they never lag behind it as a trained network does.
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -22,15 +22,18 @@ class LinearError:
     """The mean over patches of the log of their group's least squared error, in the centre."""
 
     def __init__(
-        self, scenes: Tensor, sensor: Sensor, block: tuple[int, int], noise: float
+        self, batches: Iterable[Tensor], sensor: Sensor, block: tuple[int, int], noise: float
     ) -> None:
-        self.sensor, self.shape = sensor, scenes.shape[2:]
-        top, left = ((side - inner) // 2 for side, inner in zip(self.shape, block, strict=True))
-        light = sensor.light(scenes).flatten(2)
-        groups = _groups(scenes, light)
+        def needed(scenes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            top, left = ((scenes.shape[2 + a] - block[a]) // 2 for a in (0, 1))
+            centre = scenes[..., top : top + block[0], left : left + block[1]].clone()
+            return sensor.light(scenes), sensor.target(centre), scenes.mean(1).flatten(1).std(1)
+
+        light, centres, contrast = map(torch.cat, zip(*map(needed, batches), strict=True))
+        self.sensor, self.shape, light = sensor, light.shape[2:], light.flatten(2)
+        groups = _groups(contrast, light)
         self.filters, values = _components(light.clamp_(0, 1))
-        centre = scenes[..., top : top + block[0], left : left + block[1]]
-        _, targets = _components(sensor.target(centre).flatten(2))
+        _, targets = _components(centres.flatten(2))
         self.readable, self.targets = values.shape[1], targets.shape[1]
 
         def moments(members: Tensor) -> tuple[Tensor, Tensor]:
@@ -43,7 +46,7 @@ class LinearError:
         covariance, self.variance = map(torch.stack, zip(*map(moments, groups), strict=True))
         # (group, light's value and then target's, light's component, pixel)
         self.covariance = covariance.unflatten(2, (self.filters.shape[1], -1))
-        self.shares = covariance.new_tensor([len(members) / len(scenes) for members in groups])
+        self.shares = covariance.new_tensor([len(members) / len(light) for members in groups])
         # Without a floor, a flat-coloured chart and no noise would make the covariances singular.
         floor = 1e-7 + 1e-5 * self.variance.mean() / self.targets
         levels = torch.stack([light[members].mean((0, 2)) for members in groups]).double()
@@ -163,9 +166,9 @@ class LinearError:
         return visit, self._score(error)
 
 
-def _groups(scenes: Tensor, light: Tensor) -> list[Tensor]:
+def _groups(contrast: Tensor, light: Tensor) -> list[Tensor]:
     """Indices of patches by contrast. Those in which a filter clips need a decoder of their own."""
-    order = scenes.mean(1).flatten(1).std(1).argsort()
+    order = contrast.argsort()
     clipped = light.amax((1, 2))[order] > 1.001
     if min(clipped.sum(), (~clipped).sum()) < LEAST_GROUP:
         return list(order.chunk(GROUPS))

@@ -7,7 +7,7 @@ import numpy as np
 
 from cfa_ext import image_files
 from cfa_ext.files import prepare_folder, write_atomically
-from cfa_ext.scenes import ahead
+from cfa_ext.overlap import ahead
 from cfa_ext.sources import find_images
 
 CANON_1D, CANON_5D = 86, 482

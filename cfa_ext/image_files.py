@@ -53,6 +53,7 @@ def encode(planes: np.ndarray, suffix: str, description: str = "") -> memoryview
     file, values = io.BytesIO(), planes[0] if len(planes) == 1 else planes.transpose(1, 2, 0)
     if suffix == NUMPY:
         np.save(file, values)
+        file.write(description.encode())  # readers stop at the array's end
         return file.getbuffer()
     if suffix in TIFF:
         tifffile.imwrite(
@@ -96,7 +97,8 @@ def _from_numpy(path: Path) -> Stored:
     array = np.lib.format.open_memmap(path, "r")  # never unpickles, and reads only the header
     if array.ndim == 2:
         _check_size(array.shape, 1)
-        return Stored(np.array(array))
+        after = np.fromfile(path, np.uint8, 1024, offset=array.offset + array.nbytes)
+        return Stored(np.array(array), description=after.tobytes().decode(errors="replace"))
     return Stored(np.moveaxis(array, _band_axis(array.shape), 2).copy("K").view(np.ndarray))
 
 

@@ -92,7 +92,7 @@ def write_image(
         raise ValueError(f"an image has shape (C, H, W), not {tuple(image.shape)}")
     if not image.is_floating_point():
         raise ValueError(f"an image holds floats from 0 to 1, not {image.dtype}")
-    check_range(image.min().item(), image.max().item(), "image")
+    check_range(image.min().item(), image.max().item(), "the image")
     write(path, image, encoding, "" if pattern is None else Origin(Pattern.parse(pattern)).note())
 
 
@@ -115,6 +115,8 @@ def default_encoding(path: StrPath, channels: int) -> str:
 def is_signed(path: Path) -> bool:
     """Whether a command wrote it, so that another may replace it."""
     with path.open("rb") as file:
+        if path.suffix.lower() == NUMPY:
+            file.seek(max(0, path.stat().st_size - 1024))
         return SIGNATURE.encode() in file.read(1024)
 
 

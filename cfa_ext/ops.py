@@ -1,4 +1,4 @@
-"""The native ops. Each is equivalent to its namesake in `cfa_ext.reference`.
+"""The native ops. Their plain twins are in `cfa_ext.reference`.
 
 The differentiable ones compute in float32, or in float64 if an argument is; that also holds under
 autocast, because 16-bit logs and exponentials are too coarse to train on.

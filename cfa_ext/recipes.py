@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 from cfa_ext import closed_form, kernels
 from cfa_ext.decoders import ConvDecoder, Decoder, LinearDecoder, PaperDecoder
-from cfa_ext.decoders.base import to_blocks, windows
+from cfa_ext.decoders.base import as_rows
 from cfa_ext.design import LinearError
 from cfa_ext.job import Job
 from cfa_ext.muon import Muon
+from cfa_ext.sensor import Sensor
 from cfa_ext.settings import DEFAULT_MINUTES
 from cfa_ext.stepper import Loss, Stage
 from cfa_ext.whitened import WhitenedDecoder
@@ -71,6 +72,8 @@ def fast(job: Job) -> Iterator[Stage]:
             job.capturable,
         )
         sensor.freeze()
+        if isinstance(camera.decoder, ConvDecoder):
+            _follow_tile(job, camera.decoder)
         steps -= joint_steps
     yield Stage("fit", optimise(), loss, _rise_hold_fall, steps, seconds, job.capturable)
     if isinstance(camera.decoder, WhitenedDecoder):
@@ -87,8 +90,9 @@ def _design(job: Job, deadline: float) -> Iterator[Stage]:
     block = Decoder.block_for(sensor.period)
 
     def judge(margin: int) -> LinearError:
-        height, width = (side + 2 * min(margin, side) for side in block)
-        scenes, _ = job.cut(-1000, DESIGN_PATCHES, (height, width))
+        size = block[0] + 2 * min(margin, block[0]), block[1] + 2 * min(margin, block[1])
+        parts = math.ceil(sensor.optics.channels / 32)  # many bands at once would fill the memory
+        scenes = (job.cut(-1000 - i, DESIGN_PATCHES // parts, size)[0] for i in range(parts))
         return LinearError(scenes, sensor, block, sum(job.settings.noise) / 2)
 
     def soft_error(_: Tensor, alpha: Tensor) -> Tensor:
@@ -135,17 +139,10 @@ def _start_paper(job: Job) -> tuple[Optimise, Loss]:
 
 def _start_conv(job: Job) -> tuple[Optimise, Loss]:
     camera, sensor, block = job.camera, job.camera.sensor, job.camera.decoder.block
-    outputs = sensor.optics.outputs
-    # The decoder predicts readings from its estimate, so it needs responses to the target.
-    back = torch.eye(outputs) if sensor.projection is None else sensor.projection.cpu().pinverse()
-    back = back.to(job.device)
-    strongest = (sensor.filters @ back).abs().max().item()
+    outputs, strongest = sensor.optics.outputs, _target_responses(sensor).abs().max().item()
     decoder = ConvDecoder(block, outputs=outputs, strongest=strongest, clips=sensor.clips)
     camera.decoder = decoder.to(job.device)
-    _least_squares(job, decoder.linear)
-    repeats = (side // period for side, period in zip(block, sensor.period, strict=True))
-    responses = torch.einsum("chw,co->ohw", sensor.responses(), back)
-    decoder.responses.copy_(responses.repeat(1, *repeats))
+    _follow_tile(job, decoder)
     short, size = kernels.short_float(job.device), job.batch_size(16)
     # Without noise a flat patch teaches nothing, so the hardest third of a larger batch serves.
     pool = 1 if any(job.settings.noise) or sensor.optics.shot else 3
@@ -167,12 +164,27 @@ def _start_conv(job: Job) -> tuple[Optimise, Loss]:
     return optimise, loss
 
 
-def _least_squares(job: Job, decoder: LinearDecoder) -> Decoder:
-    def rows(s: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        window = windows(to_blocks(s, decoder.block), 3).flatten(1)
-        return nn.functional.pad(window, (0, 1), value=1), to_blocks(y, decoder.block).flatten(1)
+def _target_responses(sensor: Sensor) -> Tensor:
+    """By filter. The conv decoder predicts readings from its estimate, which is of the target."""
+    if sensor.projection is None:
+        return sensor.filters
+    return sensor.filters @ sensor.projection.cpu().pinverse().to(sensor.filters)
 
-    fit = closed_form.solve(*closed_form.moments(rows(s, y) for s, y in job.examples(FIT_BATCHES)))
+
+def _follow_tile(job: Job, decoder: ConvDecoder) -> None:
+    """Sets the parts that are solved for and not trained, unless they fit the hard tile already."""
+    sensor = job.camera.sensor
+    repeats = (side // period for side, period in zip(decoder.block, sensor.period, strict=True))
+    responses = _target_responses(sensor)[sensor.sites()].permute(2, 0, 1).repeat(1, *repeats)
+    if not torch.equal(decoder.responses, responses):
+        decoder.responses.copy_(responses)
+        _least_squares(job, decoder.linear)
+
+
+def _least_squares(job: Job, decoder: LinearDecoder) -> Decoder:
+    rows = (as_rows(s, y, decoder.block) for s, y in job.examples(FIT_BATCHES))
+    with_ones = ((nn.functional.pad(x, (0, 1), value=1), y) for x, y in rows)
+    fit = closed_form.solve(*closed_form.moments(with_ones))
     decoder.load_state_dict({"weight": fit[:, :-1], "bias": fit[:, -1]})
     return decoder
 

@@ -11,6 +11,7 @@ from cfa_ext.camera import Camera
 from cfa_ext.data import ImageSet
 from cfa_ext.files import prepare_folder, remove_partials, write_json
 from cfa_ext.loading import MODEL_FILE, load
+from cfa_ext.progress import train_visibly
 from cfa_ext.ranks import Ranks
 from cfa_ext.scenes import read_scenes
 from cfa_ext.settings import Settings, first_difference
@@ -33,7 +34,7 @@ def train_in(folder: Path, trainer: Trainer) -> Camera:
     """Train, going on from the folder's checkpoint if it has one, and store the result there."""
     prepare_folder(folder)
     trainer.checkpoint = folder / CHECKPOINT_FILE
-    camera = terminal.train_visibly(trainer)
+    camera = train_visibly(trainer)
     if trainer.ranks.leads:
         (folder / REPORT_FILE).unlink(missing_ok=True)  # it is of the run that this one replaces
         write_json(folder / HISTORY_FILE, trainer.at.history)
@@ -100,7 +101,9 @@ def _check_same_run(out: Path, trainer: Trainer) -> None:
     """An `--overwrite` that was killed before its first checkpoint leaves the old model."""
     trained = store.read(out / MODEL_FILE, "model")[0]["trained"]
     # A model records the steps that it took, however its budget was given.
-    now = {name: value for name, value in trainer.identity.items() if name != "steps" or value}
+    now = dict(trainer.identity)
+    if not (now["steps"] and trained.get("steps")):
+        del now["steps"]
     if difference := first_difference(trained, now):
         raise ValueError(f"{out} is a finished run with {difference}: give --overwrite")
 

@@ -104,6 +104,10 @@ class Sensor(nn.Module):
         """The index of each cell's filter in the hard tile."""
         return self.rules.hard(self.logits)
 
+    def sites(self) -> Tensor:
+        """The same for each site; a binned cell has four."""
+        return self.rules.expand(self.choice())
+
     @torch.no_grad()
     def commit(self, choice: Tensor) -> None:
         self.logits.copy_(self._one_hot(choice))
@@ -124,7 +128,7 @@ class Sensor(nn.Module):
     @property
     def pattern(self) -> Pattern:
         """The hard tile."""
-        sites = self.rules.expand(self.choice()).tolist()
+        sites = self.sites().tolist()
         return Pattern(tuple("".join(self.letters[i] for i in row) for row in sites))
 
     @property
@@ -138,7 +142,7 @@ class Sensor(nn.Module):
 
     def responses(self) -> Tensor:
         """The hard tile's response to each scene channel: (C,Ph,Pw)."""
-        return self.filters[self.rules.expand(self.choice())].permute(2, 0, 1)
+        return self.filters[self.sites()].permute(2, 0, 1)
 
     @torch.no_grad()
     def entropy(self) -> float:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cfa_ext import closed_form, ops
 from cfa_ext.decoders import Decoder, PaperDecoder
-from cfa_ext.decoders.base import to_blocks, windows
+from cfa_ext.decoders.base import as_rows
 
 OFFSET = 0.05  # in the log: keeps noise in the dark from swinging it
 
@@ -23,10 +23,7 @@ class WhitenedDecoder(PaperDecoder):
         block = like.block
         super().__init__(block, offset=OFFSET, normalise=True, outputs=like.outputs)
         pixels, proposals = self.conv1.in_features, self.options["proposals"]
-        rows = [
-            (windows(to_blocks(s, block), 3).flatten(1), to_blocks(y, block).flatten(1))
-            for s, y in examples
-        ]
+        rows = [as_rows(s, y, block) for s, y in examples]
         xx, yx = closed_form.moments(((x + OFFSET).log(), (y / 3 + OFFSET).log()) for x, y in rows)
         blocks, _ = closed_form.moments((x[:, :pixels], y[:, :0]) for x, y in rows)
         whitener = closed_form.whitener(xx, 3e-3)

@@ -3,11 +3,14 @@ import re
 import shutil
 import subprocess
 import sys
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
 
 import cfa_ext
+from cfa_ext import camera
 
 from support import cfa, decibels
 
@@ -113,6 +116,24 @@ def test_a_mosaic_file_carries_its_tile(run, pictures, tmp_path, capsys):
     ):
         assert cfa("reconstruct", tmp_path / "m.png", "--out", tmp_path / "y.png", *options) == 1
         assert message in capsys.readouterr().err
+
+
+def test_an_array_carries_its_tile_and_may_be_written_again(pictures, tmp_path):
+    mosaic, result = tmp_path / "mosaic.npy", tmp_path / "result.npy"
+    for _ in range(2):
+        assert cfa("capture", pictures / "coffee.png", "--pattern", "RGGB", "--out", mosaic) == 0
+        assert cfa("reconstruct", mosaic, "--model", "bayer-conv", "--out", result) == 0
+    assert np.load(mosaic).shape == (150, 160)
+    assert decibels(*map(cfa_ext.read_image, (result, pictures / "coffee.png"))) > 28
+
+
+def test_a_full_gpu_gets_one_line(pictures, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(camera, "capture", Mock(side_effect=torch.OutOfMemoryError("no room")))
+    assert cfa("capture", pictures, "--pattern", "RGGB", "--out", tmp_path) == 1
+    assert capsys.readouterr().err.count("png: no room") == 3
+    monkeypatch.setattr(cfa_ext.Camera, "to", camera.capture)
+    assert cfa("eval", pictures, "--model", "learned") == 1
+    assert capsys.readouterr().err == "error: no room\n"
 
 
 def test_one_bad_file_does_not_stop_a_batch(pictures, tmp_path, capsys):

@@ -97,3 +97,9 @@ def test_a_model_from_other_pictures_is_not_the_run_finished(pictures, tmp_path,
     assert cfa("train", pictures / "coffee.png", *options, "--resume") == 1
     assert "finished run with other data" in capsys.readouterr().err
     assert cfa("train", pictures, *options, "--resume") == 0
+
+
+def test_a_solved_decoder_takes_no_steps_and_is_finished(pictures, tmp_path, quick, capsys):
+    train = "train", pictures, "--out", tmp_path, "--pattern", "bayer", "--decoder", "linear"
+    assert cfa(*train, "--steps", 5) == cfa(*train, "--steps", 5, "--resume") == 0
+    assert "nothing to resume" in capsys.readouterr().out

@@ -76,7 +76,7 @@ def test_soft_counts_hold_while_a_tile_is_learned(device):
 def test_a_sweep_trades_filters_when_every_count_is_fixed(data):
     sensor = Sensor(size=(2, 4), limits=Limits(counts=["R=2", "G=2", "B=2", "W=2"])).eval()
     sensor.commit(torch.tensor([[0, 0, 1, 1], [2, 2, 3, 3]]))
-    judge = LinearError(data.cut(sensor, 0, 0, (3000, 12, 12))[0], sensor, (4, 4), 0.01)
+    judge = LinearError(data.cut(sensor, 0, 0, (3000, 12, 12))[:1], sensor, (4, 4), 0.01)
     before = judge().item()
     tracked = judge.sweep().item()
     assert tracked == pytest.approx(judge().item(), abs=1e-6) and tracked < before - 0.01

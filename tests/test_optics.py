@@ -128,7 +128,7 @@ def test_the_design_counts_shot_noise_and_clipping_against_white(pictures):
         for tile in "bayer", "cfz":
             sensor = Sensor(tile, optics=optics)
             scenes = data.cut(sensor, 0, 0, (6000, 12, 12))[0]
-            errors.append(LinearError(scenes, sensor, (4, 4), noise)().item())
+            errors.append(LinearError([scenes], sensor, (4, 4), noise)().item())
         return errors[0] - errors[1]
 
     plain = whites_lead(Optics(), 0.02)

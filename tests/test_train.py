@@ -118,7 +118,7 @@ def test_the_stepper_follows_the_loss_curve_of_a_plain_step_on_the_twins(
 
 def test_a_sweep_tracks_the_error_that_solving_again_gives(data):
     sensor = Sensor(size=(4, 2))
-    judge = LinearError(data.cut(sensor, 0, 0, (3000, 12, 12))[0], sensor.eval(), (4, 4), 0.01)
+    judge = LinearError(data.cut(sensor, 0, 0, (3000, 12, 12))[:1], sensor.eval(), (4, 4), 0.01)
     before = judge().item()
     tracked = judge.sweep().item()
     assert tracked == pytest.approx(judge().item(), abs=1e-6)
@@ -217,3 +217,21 @@ def test_muon_moves_as_torchs_does():
             optimiser.step()
     torch.testing.assert_close(ours, theirs, atol=3e-3, rtol=0)  # theirs is in bfloat16
     assert optimisers[0].state[ours[0]].keys() == optimisers[1].state[theirs[0]].keys()
+
+
+def test_the_conv_decoder_follows_a_site_that_the_joint_stage_changes(data, quick):
+    settings = Settings(decoder="conv", size=(2, 2), steps=10)
+    job = Job(settings, blank_camera(settings), data)
+    stages, sensor = recipes.fast(job), job.camera.sensor
+    next(stage for stage in stages if stage.name == "joint")
+    before = job.camera.decoder.linear.weight.clone()
+    sensor.commit((sensor.choice() + 1) % 4)
+    assert next(stages).name == "fit"
+    assert_close(job.camera.decoder.responses[:, :2, :2], sensor.responses())
+    assert not torch.equal(job.camera.decoder.linear.weight, before)
+
+
+def test_a_tile_is_judged_alike_on_patches_in_parts(data):
+    sensor = Sensor(size=(4, 4))
+    scenes, _ = data.cut(sensor, 0, 0, (3000, 12, 12))
+    assert_close(*(LinearError(scenes.chunk(n), sensor, (4, 4), 0.01)() for n in (1, 3)))

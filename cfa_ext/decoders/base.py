@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from cfa_ext import kernels, reference
 
@@ -36,19 +35,9 @@ def windows(blocks: Tensor, side: int) -> Tensor:
     )
 
 
-@register_optimizer_step_post_hook
-def _mark_changed(optimiser: torch.optim.Optimizer, *_: object) -> None:
-    """Fused optimisers change weights without raising their version, which the stamp relies on."""
-    stepped = (p for group in optimiser.param_groups for p in group["params"] if p.grad is not None)
-    torch.autograd.graph.increment_version([p for p in stepped if getattr(p, "cfa_stamped", False)])
-
-
-def weights_stamp(module: nn.Module) -> object:
-    """Changes when the module's weights may have, so that what is derived from them is redone."""
-    tensors = *module.parameters(), *module.buffers()
-    for tensor in tensors:
-        vars(tensor)["cfa_stamped"] = True
-    return [(t.data_ptr(), 0 if t.is_inference() else t._version) for t in tensors]
+def as_rows(s: Tensor, target: Tensor, block: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    """Patches of 3x3 blocks and their centres' targets, a row each, for least squares."""
+    return windows(to_blocks(s, block), 3).flatten(1), to_blocks(target, block).flatten(1)
 
 
 @dataclass(frozen=True)
@@ -99,7 +88,7 @@ class Decoder(nn.Module):
         """For a decoder with a fused kernel: its weights, as that kernel reads them."""
         raise NotImplementedError
 
-    def launch(self, mosaic: Tensor, packed: Tensor, f: Framing, fast: bool) -> Tensor:
+    def launch(self, mosaic: Tensor, f: Framing, packed: Tensor, fast: bool) -> Tensor:
         """Runs that kernel."""
         raise NotImplementedError
 

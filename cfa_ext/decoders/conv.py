@@ -1,19 +1,20 @@
 """A small residual network that corrects the linear decoder, for any tile."""
 
+import functools
 import math
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from cfa_ext import ops
-from cfa_ext.decoders.base import Decoder, Framing, weights_stamp
+from cfa_ext.decoders.base import Decoder, Framing
 from cfa_ext.decoders.fused import FusedKernel
 from cfa_ext.decoders.linear import LinearDecoder
 from cfa_ext.decoders.packing import pack_conv
 from cfa_ext.decoders.precision import close_enough
+from cfa_ext.stamps import weights_stamp
 
 MISFIT_GAIN, OUTPUT_GAIN = 50.0, 0.02
 
@@ -113,7 +114,7 @@ class ConvDecoder(Decoder):
         linear = self.linear.weight, self.linear.bias
         return pack_conv(layout == "int16", self.block, linear, tables, layers)
 
-    def launch(self, mosaic: Tensor, packed: Tensor, f: Framing, fast: bool) -> Tensor:
+    def launch(self, mosaic: Tensor, f: Framing, packed: Tensor, fast: bool) -> Tensor:
         return ops.reconstruct_conv(mosaic, packed, f.period, f.shift, f.scale, self.sizes, fast)
 
     def reconstruct(
@@ -125,14 +126,12 @@ class ConvDecoder(Decoder):
         ):
             return out
 
-        def run(frames: Tensor, framing: Framing, dtype: torch.dtype | None) -> Tensor:
-            return self.in_pieces(lambda s: self(s, dtype), frames, framing)
-
+        half = functools.partial(self.in_pieces, lambda s: self(s, torch.float16))
         if fast and self._verdict[0] != (stamp := weights_stamp(self)):
-            frames, aligned = probe(), replace(framing, shift=(0, 0))
-            exact = run(frames, aligned, None)
-            self._verdict = stamp, close_enough(run(frames, aligned, torch.float16), exact)
-        return run(mosaic, framing, torch.float16 if fast and self._verdict[1] else None)
+            self._verdict = stamp, close_enough(self, half, probe(), framing)
+        if fast and self._verdict[1]:
+            return half(mosaic, framing)
+        return self.in_pieces(self, mosaic, framing)
 
 
 def _opponent(outputs: int) -> Tensor:

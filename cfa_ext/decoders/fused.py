@@ -1,13 +1,14 @@
 """Runs a decoder on its fused kernel, packing its weights once per device."""
 
+import functools
 from collections.abc import Callable
-from dataclasses import replace
 
 from torch import Tensor
 
 from cfa_ext import kernels
-from cfa_ext.decoders.base import Decoder, Framing, weights_stamp
+from cfa_ext.decoders.base import Decoder, Framing
 from cfa_ext.decoders.precision import close_enough
+from cfa_ext.stamps import weights_stamp
 
 
 class FusedKernel:
@@ -31,14 +32,9 @@ class FusedKernel:
             layout = kernels.layout(mosaic.device, short)
             if layout and layout not in self.packed:
                 blob = decoder.pack(layout).to(mosaic.device)
-                passed = not short or _passes(decoder, blob, probe(), framing)
+                trial = functools.partial(decoder.launch, packed=blob, fast=True)
+                passed = not short or close_enough(decoder, trial, probe(), framing)
                 self.packed[layout] = blob if passed else None
             if (packed := self.packed.get(layout)) is not None:
-                return decoder.launch(mosaic, packed, framing, short)
+                return decoder.launch(mosaic, framing, packed, short)
         return None
-
-
-def _passes(decoder: Decoder, packed: Tensor, frames: Tensor, framing: Framing) -> bool:
-    aligned = replace(framing, shift=(0, 0))
-    exact = decoder.in_pieces(decoder, frames, aligned)
-    return close_enough(decoder.launch(frames, packed, aligned, True), exact)

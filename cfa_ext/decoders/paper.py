@@ -82,7 +82,7 @@ class PaperDecoder(Decoder):
     def pack(self, layout: str) -> Tensor:
         return pack(layout, {name: w.cpu() for name, w in self.state_dict().items()}, self.offset)
 
-    def launch(self, mosaic: Tensor, packed: Tensor, f: Framing, fast: bool) -> Tensor:
+    def launch(self, mosaic: Tensor, f: Framing, packed: Tensor, fast: bool) -> Tensor:
         options = self.offset, self.normalise, fast, self.candidate, self.sizes
         return ops.reconstruct(mosaic, packed, f.period, f.shift, f.scale, *options)
 

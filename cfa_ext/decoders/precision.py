@@ -2,10 +2,14 @@
 
 import math
 import warnings
+from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from cfa_ext.decoders.base import Decoder, Framing
 
 LEAST_DECIBELS = 70
 
@@ -25,9 +29,13 @@ def probe_scenes(channels: int) -> Tensor:
     return torch.einsum("nchw,cb->nbhw", scenes, spread)
 
 
-def close_enough(fast: Tensor, exact: Tensor) -> bool:
+def close_enough(
+    decoder: Decoder, short: Callable[[Tensor, Framing], Tensor], probe: Tensor, framing: Framing
+) -> bool:
     """Whether every frame meets the rule; warns if not, as the caller then takes a slower path."""
-    error = (fast.to(exact) - exact).square().mean((1, 2, 3)).max().item()
+    aligned = replace(framing, shift=(0, 0))
+    exact = decoder.in_pieces(decoder, probe, aligned)
+    error = (short(probe, aligned) - exact).square().mean((1, 2, 3)).max().item()
     if error <= 10 ** (-LEAST_DECIBELS / 10):
         return True
     warnings.warn(

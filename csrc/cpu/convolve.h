@@ -1,7 +1,7 @@
 // A 3x3 convolution of padded channels-last pictures and its weights' gradient, for training, as
 // Winograd's F(4x4, 3x3): 36 products give 16 outputs, in place of 144.
 
-constexpr int kWindows = 32;  // are transformed, and then multiplied together
+constexpr int kWindows = Windows::kAtOnce;
 
 // Terms are (kTerms, kWindows, channels), with a gap so that they fall into different cache sets.
 CFA_INLINE int64_t term_stride(int64_t channels) { return kWindows * channels + 16; }
@@ -88,7 +88,7 @@ struct SmallProduct {
 inline void run(const Convolve& p) {
   const Windows& w = p.windows;
   const int64_t in = term_stride(w.inputs), out = term_stride(w.outputs);
-  share_tasks(ceil_div<int64_t>(w.count(), kWindows), [&](int64_t task) {
+  share_tasks(w.groups(), [&](int64_t task) {
     const auto [terms, sums, spare] =
         thread_buffers<3>({Windows::kTerms * in, Windows::kTerms * out, w.outputs});
     const int64_t first = task * kWindows, count = lesser<int64_t>(kWindows, w.count() - first);

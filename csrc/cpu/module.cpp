@@ -85,7 +85,7 @@ Tensor convolve_gradient(Tensor x, Tensor grad) {
   CFA_REQUIRE(O::sizes(grad) == (Sizes{w.batch, w.height, w.width, w.outputs}),
               "grad must have the output's shape");
   x = O::checked(x, x, ScalarType::Float), grad = O::checked(grad, x);
-  const int64_t parts = x.numel() ? lesser(cpu::thread_count(), (w.count() + 31) / 32) : 0;
+  const int64_t parts = lesser(cpu::thread_count(), w.groups());
   Tensor partial = O::allocate(x, {parts, Windows::kTerms, w.inputs, w.outputs});
   if (!parts) return torch::stable::new_zeros(x, {Windows::kTerms, w.inputs, w.outputs});
   Host(x).run(

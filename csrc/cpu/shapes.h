@@ -74,9 +74,11 @@ struct ReconstructConv {
 // Pictures of (batch, height, width, channels), as windows of 4x4 outputs.
 struct Windows {
   static constexpr int kTerms = 36, kMaxChannels = 4096;
+  static constexpr int kAtOnce = 32;              // are transformed, and then multiplied together
   int64_t batch, height, width, inputs, outputs;  // the last two are multiples of conv::kPad
 
   int64_t count() const { return batch * ((height + 3) / 4) * ((width + 3) / 4); }
+  int64_t groups() const { return ceil_div<int64_t>(count(), kAtOnce); }
 };
 
 struct Convolve {
