@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from cfa_ext import ops, reference
     from cfa_ext.camera import Camera
     from cfa_ext.curves import read_optics
-    from cfa_ext.images import read_image, write_image
+    from cfa_ext.images import read_image, read_pattern, write_image
     from cfa_ext.limits import Limits
     from cfa_ext.loading import load
     from cfa_ext.optics import Optics
@@ -25,6 +25,7 @@ __all__ = [
     "ops",
     "read_image",
     "read_optics",
+    "read_pattern",
     "read_raw",
     "reference",
     "write_image",
@@ -39,6 +40,7 @@ _HOMES = {
     "load": "loading",
     "read_image": "images",
     "read_optics": "curves",
+    "read_pattern": "images",
     "read_raw": "raw",
     "write_image": "images",
 }

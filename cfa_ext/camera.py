@@ -73,7 +73,7 @@ class Camera(nn.Module):
         """
         if precision not in ("fast", "exact"):
             raise ValueError(f"precision must be 'fast' or 'exact', not {precision!r}")
-        frames = _as_batch(mosaic[None] if mosaic.dim() == 2 else mosaic, "mosaic", 1, self.sensor)
+        frames = _as_batch(mosaic[None] if mosaic.ndim == 2 else mosaic, "mosaic", 1, self.sensor)
         tile, scale = self._tile_and_scale()
         if any(side < period for side, period in zip(frames.shape[2:], tile.period, strict=True)):
             raise ValueError(
@@ -145,6 +145,8 @@ def capture(
 
 
 def _as_batch(image: Tensor, what: str, channels: int, sensor: Sensor) -> Tensor:
+    if not isinstance(image, Tensor):
+        raise TypeError(f"a {what} is a torch tensor, not {type(image).__name__}")
     if image.dim() not in (3, 4) or image.shape[-3] != channels:
         raise ValueError(
             f"a {what} has shape ({channels}, H, W) or (N, {channels}, H, W), "

@@ -50,7 +50,7 @@ Filters = Annotated[
 ]
 Target = Annotated[Path | None, Option(help="A CSV file of curves to project the scenes on.")]
 Bands = Annotated[str | None, Option(help="The wavelengths of spectral scenes: FIRST:LAST in nm.")]
-Exposure = Annotated[float, Option(help="Above 1, unfiltered pixels clip first.")]
+Exposure = Annotated[float | None, Option(help="Above 1, unfiltered pixels clip first.")]
 FullWell = Annotated[float | None, Option(help="Electrons at full scale; adds shot noise.")]
 Batch = Annotated[int | None, Option(help="Patches a step, over all ranks. Default: the recipe's.")]
 Memory = Annotated[
@@ -119,6 +119,7 @@ def evaluate(
     json: Annotated[Path | None, Option(help="Also write the scores here.")] = None,
     pattern: Annotated[str | None, Option(help="The tile of an .npz model.")] = None,
     seed: Seed = 0,
+    overwrite: Overwrite = False,
     encoding: Annotated[
         Encoding | None, Option(help="Default: as the models were trained.")
     ] = None,
@@ -144,6 +145,8 @@ def evaluate(
     paths = find_images(data, cubes=channels > 3)
     if json:
         files.prepare_file(json, inputs=[data, *paths, *map(loading.find, model)])
+        if not (overwrite or scores.may_replace(json)):
+            raise FileExistsError(f"{json} holds no scores: give another --json, or --overwrite")
     if len({(c.sensor.optics.channels, c.sensor.optics.target) for c in cameras.values()}) > 1:
         raise ValueError(
             "the models have different scenes or targets, so their scores do not compare"
@@ -158,11 +161,13 @@ def evaluate(
         for name, camera in cameras.items()
         for level in noise or sorted(set(camera.noise))
     ]
-    results = scores.evaluate(trials, read_scenes(paths, encodings.pop(), channels), seed)
-    terminal.say(f"{len(paths)} pictures, encoding {results[0]['encoding']}")
+    errors: list[Exception] = []
+    results = scores.evaluate(trials, read_scenes(paths, encodings.pop(), channels, errors), seed)
+    terminal.say(f"{results[0]['pictures']} pictures, encoding {results[0]['encoding']}")
     terminal.show_scores(results)
     if json:
         files.write_json(json, results)
+    _finish(errors)
 
 
 @app.command()
@@ -170,7 +175,7 @@ def compare(
     context: Context,
     data: Data,
     test: Annotated[Path, Option(help="The pictures to score on.")],
-    out: Annotated[Path, Option(help="The study's folder; run again to go on or to add to it.")],
+    out: Annotated[Path, Option(help="The study's folder; finished runs in it are reused.")],
     pattern: Annotated[list[str], Option(help=f"Repeatable: learn, or a tile. {TILE_HELP}")],
     noise: Annotated[list[float] | None, Option(help="Repeatable. Default: 0.01.")] = None,
     seeds: Annotated[int, Option(min=1, help="Decoders for each tile and noise level.")] = 3,
@@ -228,7 +233,7 @@ def capture(
     ] = None,
     filters: Filters = None,
     bands: Bands = None,
-    exposure: Exposure = 1.0,
+    exposure: Exposure = None,
     full_well: FullWell = None,
     seed: Seed = 0,
     overwrite: Overwrite = False,
@@ -240,12 +245,14 @@ def capture(
     from cfa_ext.curves import read_optics
     from cfa_ext.sensor import Sensor
 
-    if model and not (pattern or filters or bands or full_well) and exposure == 1:
+    if model and not (pattern or filters or bands or full_well) and exposure is None:
         camera = loading.load(model)
         sensor, default_noise = camera.sensor, camera.noise[0] if "noise" in camera.trained else 0.0
     elif pattern and not model:
         channels = _channels(image[0]) if filters else 3
-        optics = read_optics(filters, None, channels, bands, exposure, full_well)
+        optics = read_optics(
+            filters, None, channels, bands, 1.0 if exposure is None else exposure, full_well
+        )
         sensor, default_noise = Sensor(pattern, optics=optics), 0.0
     else:
         raise ValueError("give --pattern with any options for its optics, or --model without them")

@@ -12,7 +12,7 @@ import torch
 
 from cfa_ext import report, runs, scores, terminal, uncertainty
 from cfa_ext.data import ImageSet
-from cfa_ext.files import prepare_folder, write_json
+from cfa_ext.files import prepare_folder, refuse_existing, write_json
 from cfa_ext.loading import MODEL_FILE, load
 from cfa_ext.ranks import Ranks
 from cfa_ext.scenes import read_scenes
@@ -20,6 +20,7 @@ from cfa_ext.settings import LEARN, Settings, check_noise, first_difference
 from cfa_ext.sources import find_images
 from cfa_ext.train import Trainer, blank_camera, patch_size
 
+STUDY_FILE, RESULTS_FILE = "study.json", "results.json"
 CROP_NOISE = 0.01  # the report's crops are at the level nearest to this
 
 
@@ -75,8 +76,11 @@ def compare(
     paths, training = find_images(test, cubes=True), find_images(data, cubes=True)
     if shared := {p.resolve() for p in paths} & {p.resolve() for p in training}:
         raise ValueError(f"{min(shared)} is both a training and a test picture")
-    for _ in scores.scorable(read_scenes(paths, base.encoding, base.optics.channels)):
-        pass  # a bad test picture is found before the training, not after it
+    # A bad test picture is found before the training, not after it.
+    scenes = read_scenes(paths, base.encoding, base.optics.channels)
+    paths = [path for path, *_ in scores.scorable(scenes)]
+    if not (out / STUDY_FILE).exists():
+        refuse_existing(out, RESULTS_FILE, runs.REPORT_FILE, advice="give another --out")
     prepare_folder(out)
     terminal.show_optics(base.optics)
     heights, widths = zip(*map(patch_size, entrants.values()), strict=True)
@@ -150,7 +154,7 @@ def _judge_study(
 
     tiles = {name: str(entrant.tile) for name, entrant in entrants.items()}
     write_json(
-        out / "results.json",
+        out / RESULTS_FILE,
         {"study": asdict(study), "tiles": tiles, "scores": results, "verdicts": verdicts},
     )
     terminal.show_scores([{**row, "model": f"{row['model']}, {row['decoder']}"} for row in results])
@@ -162,7 +166,7 @@ def _judge_study(
         "The linear decoder is the traditional baseline."
     )
     report.write_report(
-        out / "report.html",
+        out / runs.REPORT_FILE,
         "Which tile wins?",
         about,
         base.optics,
@@ -172,7 +176,7 @@ def _judge_study(
         history,
         verdicts,
     )
-    terminal.say(f"Report: {out / 'report.html'}")
+    terminal.say(f"Report: {out / runs.REPORT_FILE}")
 
 
 def judge(
@@ -212,7 +216,7 @@ def judge(
 def _claim(out: Path, base: Settings, pictures: ImageSet, learns: bool, ranks: Ranks) -> None:
     """Runs in a folder are reused, so they must come from the same data, optics and budget."""
     shared = ["recipe", "steps", "encoding", "augment", "batch", "optics"]
-    path = out / "study.json"
+    path = out / STUDY_FILE
     saved = json.loads(path.read_text()) if path.exists() else {}
     identity = {key: base.stored()[key] for key in shared + learns * ["size", "limits"]}
     identity["data"] = pictures.fingerprint()

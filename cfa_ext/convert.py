@@ -1,6 +1,7 @@
 """Turns many image files into others, while reading, copying, computing and writing overlap."""
 
 import functools
+import hashlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from cfa_ext import images
-from cfa_ext.files import prepare_folder
+from cfa_ext.files import ADVICE, prepare_folder
 from cfa_ext.overlap import ahead
 from cfa_ext.sources import SUFFIXES, find_images
 
@@ -25,16 +26,24 @@ def gather(
     found = [
         path
         for source in sources
-        for path in (find_images(source, cubes, suffixes) if source.exists() else [source])
+        for path in (
+            find_images(source, cubes, suffixes, keep_missing=True) if source.exists() else [source]
+        )
     ]
     return list({path.resolve(): path for path in found}.values())
+
+
+def digest(source: Path) -> str:
+    """Tells inputs apart without putting the user's paths into their pictures."""
+    return hashlib.sha256(bytes(source.resolve())).hexdigest()[:8]
 
 
 def plan(
     inputs: Sequence[Path], out: Path, channels: int, encoding: str, overwrite: bool
 ) -> dict[Path, Path]:
     """Each input's output: `out` itself if it names a picture, else a file in that folder."""
-    if out.is_dir() or not out.suffix or (len(inputs) > 1 and out.suffix.lower() not in SUFFIXES):
+    several = len(inputs) > 1 and out.suffix.lower() not in SUFFIXES
+    if in_folder := out.is_dir() or not out.suffix or several:
         suffix = ".png" if channels in (1, 3) else ".tif"
         outputs = {
             path: out / f"{path.resolve().name if path.is_dir() else path.stem}{suffix}"
@@ -54,11 +63,14 @@ def plan(
         if target.is_dir():
             raise IsADirectoryError(f"cannot write {target}: it is a folder")
         if target.resolve() in originals and not overwrite:
-            raise FileExistsError(f"{target} is an input: give another --out, or --overwrite")
-        if target.is_file() and not overwrite and not images.is_signed(target):
-            raise FileExistsError(
-                f"{target} exists and is not ours: give another --out, or --overwrite"
-            )
+            raise FileExistsError(f"{target} is an input: {ADVICE}")
+        if target.is_file() and not overwrite:
+            if (origin := images.signature(target)) is None:
+                raise FileExistsError(f"{target} exists and is not ours: {ADVICE}")
+            if in_folder and origin.source not in (None, digest(source)):
+                raise FileExistsError(
+                    f"{target} was made from another file than {source}: {ADVICE}"
+                )
     prepare_folder(next(iter(outputs.values())).parent)
     return outputs
 
@@ -67,7 +79,8 @@ def convert(
     outputs: dict[Path, Path],
     read: Callable[[Path], tuple[Tensor, T]],
     compute: Callable[[Tensor, T], Tensor],
-    write: Callable[[Path, Tensor], None],
+    encoding: str | None,
+    origin: images.Origin,
     device: torch.device,
 ) -> list[Exception]:
     """Returns what went wrong with single files; one failure does not stop the rest."""
@@ -107,7 +120,8 @@ def convert(
     def store(item: tuple[Path, Tensor]) -> None:
         source, result = item
         with noting(source), own_stream():
-            write(outputs[source], result.cpu())
+            note = origin._replace(source=digest(source)).note()
+            images.write(outputs[source], result.cpu(), encoding, note)
 
     for stored in ahead(store, computed(), workers):
         stored.result()

@@ -9,7 +9,7 @@ import torch
 
 from cfa_ext import images, kernels, report, runs, scores, terminal
 from cfa_ext.data import ImageSet
-from cfa_ext.files import prepare_folder, write_json
+from cfa_ext.files import prepare_folder, refuse_existing, write_json
 from cfa_ext.loading import MODEL_FILE
 from cfa_ext.progress import train_visibly
 from cfa_ext.scenes import read_scenes
@@ -27,6 +27,8 @@ def demo(out: Path, device: torch.device, minutes: float) -> None:
         [Path(str(files("skimage"))) / "data" / name for name in names] for names in (TRAIN, TEST)
     )
     settings = Settings(noise=(NOISE, NOISE), minutes=0.56 * minutes, augment=True)
+    if not (out / "learned" / MODEL_FILE).exists():  # an earlier demo may be replaced
+        refuse_existing(out, "report.html", "scores.json", "frame.png", advice="give another --out")
     for name in "learned", "bayer":
         if any((out / name / file).exists() for file in (runs.HISTORY_FILE, runs.CHECKPOINT_FILE)):
             raise FileExistsError(f"{out / name} holds a run of yours: give another --out")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 StrPath = str | os.PathLike[str]
 MAX_TEXT_BYTES = 256 << 20
+ADVICE = "give another --out, or --overwrite"
 
 
 def write_atomically(path: StrPath, content: bytes | memoryview) -> None:
@@ -59,6 +60,12 @@ def prepare_folder(folder: Path) -> None:
     except OSError as error:
         cause = "it is a file" if folder.is_file() else error.strerror
         raise OSError(f"cannot write in {folder}: {cause}") from None
+
+
+def refuse_existing(folder: Path, *names: str, advice: str = ADVICE) -> None:
+    for name in names:
+        if (folder / name).exists():
+            raise FileExistsError(f"{folder / name} would be lost: {advice}")
 
 
 def prepare_file(path: Path, inputs: Iterable[Path]) -> None:

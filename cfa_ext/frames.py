@@ -41,9 +41,8 @@ def capture(
         return camera.capture(sensor, scene, noise, generator)
 
     read = functools.partial(images.read_scene, encoding=encoding, channels=channels)
-    note = Origin(sensor.pattern, _digest(sensor)).note()
-    write = functools.partial(images.write, encoding=None, description=note)
-    errors = convert.convert(outputs, read, measure, write, device)
+    origin = Origin(sensor.pattern, _digest(sensor))
+    errors = convert.convert(outputs, read, measure, None, origin, device)
     terminal.show_optics(sensor.optics)
     terminal.say(
         f"Captured {len(outputs) - len(errors)} of {len(outputs)} through {sensor.pattern} at "
@@ -85,7 +84,7 @@ def reconstruct(
     outputs = convert.plan(_mosaics(sources), out, channels, encoding, overwrite)
 
     def decode(mosaic: Tensor, extra: tuple[Origin, Raw | None]) -> Tensor:
-        (recorded, filters), raw = extra
+        (recorded, filters, _), raw = extra
         if given and recorded and not recorded.is_shift_of(given):
             raise ValueError(f"it was captured through {recorded}, not {given}")
         name = choose(given or recorded)
@@ -102,8 +101,7 @@ def reconstruct(
         used[f"{tile or chosen.pattern} by {name}"] = None
         return raw.develop(frame) if raw else frame
 
-    write = functools.partial(images.write, encoding=encoding)
-    errors = convert.convert(outputs, _read_mosaic, decode, write, device)
+    errors = convert.convert(outputs, _read_mosaic, decode, encoding, Origin(), device)
     terminal.say(
         f"Reconstructed {len(outputs) - len(errors)} of {len(outputs)} to {out}"
         + (f": {', '.join(used)}; read as linear, written as {encoding}" if used else "")
@@ -112,10 +110,15 @@ def reconstruct(
 
 
 def _mosaics(sources: Sequence[Path]) -> list[Path]:
-    """Passes over the JPEG that a camera writes beside each RAW file."""
+    """Passes over the JPEG that a camera writes beside a RAW file, and our own result there."""
     found = convert.gather(sources, suffixes=(*SUFFIXES, *RAW_SUFFIXES))
     raws = {path.with_suffix("") for path in found if path.suffix.lower() in RAW_SUFFIXES}
-    return [p for p in found if p.suffix.lower() not in LOSSY or p.with_suffix("") not in raws]
+
+    def is_companion(path: Path) -> bool:
+        beside = path.suffix.lower() in SUFFIXES and path.with_suffix("") in raws and path.is_file()
+        return beside and (path.suffix.lower() in LOSSY or images.signature(path) is not None)
+
+    return [path for path in found if not is_companion(path)]
 
 
 def _read_mosaic(path: Path) -> tuple[Tensor, tuple[Origin, Raw | None]]:

@@ -11,7 +11,7 @@ import tifffile
 from PIL import ExifTags, Image
 
 from cfa_ext.optics import MAX_CHANNELS
-from cfa_ext.sources import LEAST_BANDS, NUMPY, TIFF, band_files
+from cfa_ext.sources import LEAST_BANDS, NUMPY, TIFF, band_files, check_numbering
 
 MAX_PIXELS = 2**30  # OpenCV's limit too; a cube may hold as many values as such a colour picture
 
@@ -41,7 +41,8 @@ def decode(path: Path) -> Stored:
     except cv2.error:
         raise ValueError(f"cannot read {path}: it is empty, or over 2^30 pixels") from None
     except Exception as error:  # each codec has errors of its own
-        raise ValueError(f"cannot read {path}: {error}") from None
+        cause = "it is damaged" if isinstance(error, LookupError) else error
+        raise ValueError(f"cannot read {path}: {cause}") from None
     stored.values = values = np.atleast_3d(stored.values)
     if values.dtype.kind != "f" and values.dtype.str[1:] not in ("u1", "u2"):
         raise ValueError(f"cannot read {path}: it holds {values.dtype}, not 8 or 16 bits or floats")
@@ -108,6 +109,7 @@ def _from_bands(folder: Path) -> Stored:
             f"cannot read {folder}: a folder of bands holds {LEAST_BANDS} or more numbered grey "
             "PNG files of one size"
         )
+    check_numbering(folder, files)
     bands = [decode(files[0]).values]
     try:
         _check_size((len(files), *bands[0].shape), len(files))

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -19,24 +20,26 @@ from cfa_ext.ranges import check_range
 from cfa_ext.sources import LOSSY, NUMPY, SUFFIXES, TIFF
 
 SIGNATURE = "cfa_ext"  # starts the description of each file that a command writes
+NOTE = re.compile(
+    rf"{SIGNATURE}(?: tile ([A-Z\d/]+))?(?: filters (\w{{8}}))?(?: source (\w{{8}}))?"
+)
 FLOATS = *TIFF, NUMPY
 
 
 class Origin(NamedTuple):
-    """What a mosaic's file records: its tile, and a digest of its filters."""
+    """What a file records: a mosaic's tile, and digests of its filters and its input's path."""
 
     tile: Pattern | None = None
     filters: str | None = None
+    source: str | None = None
 
     def note(self) -> str:
-        return f"{SIGNATURE} tile {self.tile}" + (
-            f" filters {self.filters}" if self.filters else ""
-        )
+        return SIGNATURE + "".join(f" {k} {v}" for k, v in self._asdict().items() if v)
 
     @classmethod
     def parse(cls, note: str) -> "Origin":
-        parts = re.fullmatch(rf"{SIGNATURE} tile (\S+)(?: filters (\w+))?", note)
-        return cls(Pattern.parse(parts[1], known=parts[1]), parts[2]) if parts else cls()
+        tile, filters, source = parts.groups() if (parts := NOTE.match(note)) else [None] * 3
+        return cls(Pattern.parse(tile, known=tile) if tile else None, filters, source)
 
 
 def read_image(path: StrPath, encoding: str | None = None) -> Tensor:
@@ -46,7 +49,7 @@ def read_image(path: StrPath, encoding: str | None = None) -> Tensor:
     Colour pictures follow their EXIF rotation; a one-channel file never does, as that would
     change a mosaic's tile.
     """
-    stored = image_files.decode(Path(path))
+    stored = _decode(path)
     channels = stored.values.shape[2]
     encoding = _resolve(encoding, channels == 3 and stored.values.dtype == np.uint8)
     return _to_light(stored.upright() if channels > 1 else stored.values, encoding)
@@ -56,7 +59,9 @@ def read_scene(
     path: StrPath, encoding: str | None = None, channels: int | None = None
 ) -> tuple[Tensor, str]:
     """A picture as a scene, where grey has three channels, and the encoding taken."""
-    stored = image_files.decode(Path(path))
+    stored = _decode(path)
+    if stored.values.shape[2] == 1 and (tile := Origin.parse(stored.description).tile):
+        raise ValueError(f"{path} is a mosaic of {tile}, not a scene")
     found = stored.values.shape[2] if stored.values.shape[2] > 1 else 3
     if channels and found != channels:
         raise ValueError(f"{path} has {found} channels, and the filters are for {channels}")
@@ -70,11 +75,16 @@ def describe_encodings(counts: Counter[str]) -> str:
 
 
 def read_mosaic(path: StrPath) -> tuple[Tensor, Origin]:
-    stored = image_files.decode(Path(path))
+    stored = _decode(path)
     values = stored.values
     if values.shape[2] > 1 and (values != values[..., :1]).any():  # editors save grey as three
         raise ValueError(f"{path} is a colour picture, not a mosaic; `cfa capture` makes one of it")
     return _to_light(values[..., :1], "linear"), Origin.parse(stored.description)
+
+
+def read_pattern(path: StrPath) -> Pattern | None:
+    """The tile that a mosaic's file records, for `Camera.reconstruct`."""
+    return read_mosaic(path)[1].tile
 
 
 def write_image(
@@ -88,7 +98,8 @@ def write_image(
     """
     image = image.detach().cpu()
     image = image[0] if image.dim() == 4 and len(image) == 1 else image
-    if image.dim() != 3 or not image.numel() or len(image) > MAX_CHANNELS:
+    channels_last = image.dim() == 3 and image.shape[2] == 3 < len(image)
+    if image.dim() != 3 or not image.numel() or len(image) > MAX_CHANNELS or channels_last:
         raise ValueError(f"an image has shape (C, H, W), not {tuple(image.shape)}")
     if not image.is_floating_point():
         raise ValueError(f"an image holds floats from 0 to 1, not {image.dtype}")
@@ -96,7 +107,7 @@ def write_image(
     write(path, image, encoding, "" if pattern is None else Origin(Pattern.parse(pattern)).note())
 
 
-def write(path: StrPath, image: Tensor, encoding: str | None, description: str = SIGNATURE) -> None:
+def write(path: StrPath, image: Tensor, encoding: str | None, description: str) -> None:
     planes = image.float().numpy()  # NumPy, because torch's threads may be busy with the next frame
     encoding = _resolve(encoding, default_encoding(path, len(planes)) == "srgb")
     suffix = check_suffix(path, encoding, len(planes))
@@ -112,12 +123,13 @@ def default_encoding(path: StrPath, channels: int) -> str:
     return "srgb" if channels == 3 and Path(path).suffix.lower() != NUMPY else "linear"
 
 
-def is_signed(path: Path) -> bool:
-    """Whether a command wrote it, so that another may replace it."""
+def signature(path: Path) -> Origin | None:
+    """If a command wrote the file. Decodes no pixels."""
     with path.open("rb") as file:
         if path.suffix.lower() == NUMPY:
             file.seek(max(0, path.stat().st_size - 1024))
-        return SIGNATURE.encode() in file.read(1024)
+        found = NOTE.search(file.read(1024).decode("ascii", "replace"))
+    return Origin.parse(found[0]) if found else None
 
 
 def check_suffix(path: StrPath, encoding: str, channels: int) -> str:
@@ -140,6 +152,17 @@ def sixteen_bits(light: np.ndarray) -> np.ndarray:
 
 def to_srgb(light: np.ndarray) -> np.ndarray:
     return _by_strips(light, np.uint8, _srgb_levels().take)
+
+
+def _decode(path: StrPath) -> image_files.Stored:
+    stored = image_files.decode(Path(path))
+    foreign = stored.values.dtype == np.uint16 and not NOTE.match(stored.description)
+    if foreign and 255 < (top := stored.values.max()) < 4096:
+        warnings.warn(
+            f"{path} reaches only {top} of 65535: if it holds 10 or 12 bits, scale it to 16",
+            stacklevel=3,
+        )
+    return stored
 
 
 def _by_strips(light: np.ndarray, dtype: type, convert: Callable[[Any], Any]) -> np.ndarray:

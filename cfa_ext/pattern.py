@@ -32,6 +32,7 @@ NAMES = {
     "rccb": "RW/WB",
     "rccc": "RW/WW",
     "ryyb": "RY/YB",
+    "ryycy": "RY/YC",
     "cygm": "GM/YC",
 }
 MEANINGS_OF_C = {"CYAN": "C", "CLEAR": "W"}
@@ -68,6 +69,11 @@ class Pattern:
                 f"cannot read the tile {tile!r}: give rows of the letters {', '.join(letters)}, "
                 f"such as GB/RG, or one of {', '.join(NAMES)}"
             )
+        if (name := "".join(text.split())) in ("RCCB", "RCCC") and "C" in known:
+            raise ValueError(
+                f"{name} is ambiguous beside a filter C: write RC/{name[2:]} for that filter, "
+                f"or {'/'.join(rows)} for none"
+            )
         if len(set(map(len, rows))) > 1:
             raise ValueError(f"the rows of the tile {tile!r} differ in length")
         if len(rows) == 1 and len(rows[0]) == 4 and "/" not in text:
@@ -91,7 +97,7 @@ class Pattern:
 
     def __str__(self) -> str:
         text = "/".join(self.rows)
-        return text + "/" if self.period == (1, 4) else text
+        return text + "/" if self.period == (1, 4) or text.lower() in NAMES else text
 
     @property
     def period(self) -> tuple[int, int]:

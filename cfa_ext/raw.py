@@ -91,7 +91,9 @@ def read_raw(path: StrPath) -> Raw:
             return _unpack(raw)
     except (rawpy.LibRawError, NotImplementedError) as error:
         cause = error.args[0].decode() if isinstance(error.args[0], bytes) else error
-        raise ValueError(f"cannot read {path} as a RAW file: {cause}") from None
+        raise ValueError(
+            f"cannot read {path} as a RAW file: it is damaged or unknown to LibRaw ({cause})"
+        ) from None
 
 
 def _unpack(raw: Any) -> Raw:

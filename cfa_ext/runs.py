@@ -9,7 +9,7 @@ import torch
 from cfa_ext import report, scores, store, terminal
 from cfa_ext.camera import Camera
 from cfa_ext.data import ImageSet
-from cfa_ext.files import prepare_folder, remove_partials, write_json
+from cfa_ext.files import prepare_file, prepare_folder, refuse_existing, remove_partials, write_json
 from cfa_ext.loading import MODEL_FILE, load
 from cfa_ext.progress import train_visibly
 from cfa_ext.ranks import Ranks
@@ -60,7 +60,8 @@ def train(
     finished = _is_finished(out, resume, overwrite)
     blank_camera(settings)  # refuses a hopeless tile before the pictures are read
     paths, held_out = _split(find_images(data, True), find_images(val, True) if val else [])
-    prepare_folder(out)
+    for name in MODEL_FILE, HISTORY_FILE, REPORT_FILE:
+        prepare_file(out / name, inputs=[])
     terminal.show_optics(settings.optics)
     least = patch_size(settings)
     pictures = read_pictures(paths, settings, least, memory, "Training")
@@ -94,6 +95,8 @@ def _is_finished(out: Path, resume: bool, overwrite: bool) -> bool:
     if not (resume or overwrite) and (checkpoint or model):
         state, advice = ("an unfinished", "--resume, ") if checkpoint else ("a finished", "")
         raise FileExistsError(f"{out} holds {state} run: give {advice}another --out or --overwrite")
+    if not (overwrite or checkpoint or model):  # a killed run may have left its history alone
+        refuse_existing(out, REPORT_FILE, *[HISTORY_FILE] * (not resume))
     return resume and model and not checkpoint
 
 

@@ -1,5 +1,6 @@
 """The scoring protocol: PSNR with peak 1, per 64x64 patch and per picture."""
 
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -71,15 +72,16 @@ class Trial:
     score: Score = field(default_factory=Score)
 
 
-def scorable(scenes: Iterable[tuple[Path, Tensor, str]]) -> Iterator[tuple[Tensor, str]]:
-    """Each scene trimmed, with its encoding. Raises if the protocol cannot score them."""
+def scorable(scenes: Iterable[tuple[Path, Tensor, str]]) -> Iterator[tuple[Path, Tensor, str]]:
+    """The scenes that the protocol can score, trimmed."""
     largest, least = 0, PATCH + 2 * BORDER
     for path, scene, encoding in scenes:
         side = min(trim(scene).shape[1:])
         if side <= 2 * BORDER:
-            raise ValueError(f"{path} is too small to score: nothing is left inside the border")
+            warnings.warn(f"skipping {path}: it is too small to score", stacklevel=2)
+            continue
         largest = max(largest, side)
-        yield trim(scene), encoding
+        yield path, trim(scene), encoding
     if largest < least:
         raise ValueError(f"scoring needs a picture of at least {least}x{least} pixels")
 
@@ -89,7 +91,7 @@ def evaluate(
 ) -> list[dict[str, Any]]:
     """Score every trial on the same noisy captures, reading each scene once."""
     encodings = Counter[str]()
-    for index, (scene, encoding) in enumerate(scorable(scenes)):
+    for index, (_, scene, encoding) in enumerate(scorable(scenes)):
         encodings[encoding] += 1
         for trial in trials:
             estimate = simulate(trial.camera, scene, trial.noise, picture_seed(seed, index))
@@ -116,3 +118,12 @@ def evaluate(
 
 def picture_seed(seed: int, index: int) -> int:
     return (seed * 1_000_003 + index) % 2**32
+
+
+def may_replace(path: Path) -> bool:
+    """Whether writing results there loses nothing but earlier results."""
+    if not path.is_file():
+        return True
+    with path.open("rb") as file:
+        head = file.read(8192)
+    return not head or (head.startswith(b"[") and b'"q50"' in head)

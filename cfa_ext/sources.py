@@ -14,14 +14,19 @@ from cfa_ext.files import StrPath, read_text
 TIFF, LOSSY, NUMPY = (".tif", ".tiff"), (".jpg", ".jpeg"), ".npy"
 SUFFIXES = (".png", *TIFF, *LOSSY, NUMPY)
 LEAST_BANDS = 4
+MOST_MISSING = 1000  # a file with more bad lines is no list, and is refused at once
 
 
 def find_images(
-    source: StrPath, cubes: bool = False, suffixes: Sequence[str] = SUFFIXES
+    source: StrPath,
+    cubes: bool = False,
+    suffixes: Sequence[str] = SUFFIXES,
+    keep_missing: bool = False,
 ) -> list[Path]:
     """The pictures of a folder and its subfolders, of a text list, or the one named.
 
-    With `cubes`, a folder of bands counts as one picture.
+    With `cubes`, a folder of bands counts as one picture. With `keep_missing`, a list that names
+    some picture may also name files that are not there.
     """
     path = Path(source)
     if path.is_dir():
@@ -29,7 +34,7 @@ def find_images(
     elif not path.exists():
         raise FileNotFoundError(f"there is no file or folder {path}")
     else:
-        found = [path] if path.suffix.lower() in suffixes else _read_list(path, cubes)
+        found = [path] if path.suffix.lower() in suffixes else _read_list(path, cubes, keep_missing)
     if not found:
         raise ValueError(f"{path} holds no pictures ({', '.join(SUFFIXES)})")
     return found
@@ -50,6 +55,14 @@ def band_files(folder: Path) -> list[Path]:
                 return []
             sizes.add(picture.size)  # a damaged band is named when it is read
     return files if len(files) >= LEAST_BANDS and len(sizes) == 1 else []
+
+
+def check_numbering(folder: Path, files: Sequence[Path]) -> None:
+    """Bands that are counted must have no gap, or every later wavelength would be wrong."""
+    numbers = [int(re.findall(r"\d+", path.stem)[-1]) for path in files]
+    steps = np.diff(numbers)
+    if steps.min() == 1 < steps.max():
+        raise ValueError(f"cannot read {folder}: it lacks band {numbers[steps.argmax()] + 1}")
 
 
 def _walk(folder: Path, seen: set[Path], cubes: bool, suffixes: Sequence[str]) -> Iterator[Path]:
@@ -76,11 +89,11 @@ def _is_stray(path: Path) -> bool:
     return not path.is_file()
 
 
-def _read_list(path: Path, cubes: bool) -> list[Path]:
+def _read_list(path: Path, cubes: bool, keep_missing: bool) -> list[Path]:
     text = read_text(path, f"a picture ({', '.join(SUFFIXES)}), nor a list")
     lines = [(number, line.strip()) for number, line in enumerate(text.splitlines(), 1)]
     lines = [(number, line) for number, line in lines if line.strip(",;") and line[0] != "#"]
-    found = []
+    found, missing = [], []
     for number, line in lines:
         # A spreadsheet adds quotes and separators. A name is relative to the list, or else to
         # where the command runs.
@@ -91,7 +104,12 @@ def _read_list(path: Path, cubes: bool) -> list[Path]:
         if file:
             found.append(file)
         elif not is_title:
-            raise FileNotFoundError(f"{path}, line {number}: there is no file {names[1][:200]!r}")
+            found.append(path.parent / names[1][:200])
+            missing.append(f"{path}, line {number}: there is no file {names[1][:200]!r}")
+            if len(missing) > (MOST_MISSING if keep_missing else 0):
+                raise FileNotFoundError(missing[0])
+    if missing and len(missing) == len(found):
+        raise FileNotFoundError(missing[0])
     return found
 
 

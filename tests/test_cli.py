@@ -144,6 +144,37 @@ def test_one_bad_file_does_not_stop_a_batch(pictures, tmp_path, capsys):
     assert "broken.png" in capsys.readouterr().err
 
 
+def test_eval_and_train_name_every_bad_file(pictures, tmp_path, capsys):
+    data = shutil.copytree(pictures, tmp_path / "in")
+    (data / "broken.png").write_text("no")
+    cfa_ext.write_image(data / "tiny.png", torch.rand(3, 9, 9))
+    cfa_ext.write_image(data / "mosaic.png", torch.rand(1, 90, 90), pattern="bayer")
+    scores = tmp_path / "scores.json"
+    for _ in range(2):
+        assert cfa("eval", data, "--model", "learned", "--json", scores) == 1
+        assert json.loads(scores.read_text())[0]["pictures"] == 3
+        errors = capsys.readouterr().err
+        assert all(text in errors for text in ("broken.png", "tiny.png", "mosaic.png is a mosaic"))
+    assert cfa("train", data, "--out", tmp_path / "run") == 1
+    assert re.search("broken.png.*mosaic.png", capsys.readouterr().err)
+
+
+def test_a_listed_file_that_is_missing_does_not_stop_a_batch(pictures, tmp_path, capsys):
+    (tmp_path / "list.txt").write_text(f"gone.png\n{pictures / 'coffee.png'}\n")
+    assert cfa("capture", tmp_path / "list.txt", "--pattern", "cfz", "--out", tmp_path / "out") == 1
+    assert "gone.png" in capsys.readouterr().err
+    assert str(cfa_ext.read_pattern(tmp_path / "out/coffee.png")) == "GBWW/RGWW/WWWW/WWWW"
+
+
+def test_a_later_command_keeps_another_inputs_result(pictures, tmp_path, capsys):
+    first, second = pictures / "coffee.png", tmp_path / "coffee.png"
+    shutil.copy(pictures / "chelsea.png", second)
+    options = "--pattern", "cfz", "--out", tmp_path / "out"
+    assert [cfa("capture", path, *options) for path in (first, first, second)] == [0, 0, 1]
+    assert "made from another file" in capsys.readouterr().err
+    assert cfa("capture", second, *options, "--overwrite") == 0
+
+
 BAD = {
     "train missing --out new": "no file or folder missing",
     "train in --out new --pattern RG/GX": "cannot read the tile",
@@ -159,6 +190,14 @@ BAD = {
     "eval in --model in/coffee.png": "not a cfa_ext model",
     "eval in --model run --json in/coffee.png": "is an input",
     "eval in --model run --json run/model.safetensors": "is an input",
+    "eval in --model learned --json run/model.safetensors": "holds no scores",
+    "eval in --model learned --json run/history.json": "holds no scores",
+    "train in --out study": "report.html would be lost",
+    "train in --out study --resume": "report.html would be lost",
+    "compare in --test coffee.tif --pattern bayer --out run": "report.html would be lost",
+    "demo --out run": "report.html would be lost",
+    "train in --out new --pattern rccb --filters CMYW": "ambiguous beside a filter C",
+    "capture in --model run --exposure 1 --out new": "--model without them",
     "eval in --model run --pattern cfz": "only for .npz",
     "train in --out run --resume --pattern cfz": "finished run with other pattern",
     "capture coffee.tif --pattern bayer --out in": "not ours",
@@ -177,7 +216,9 @@ def test_bad_input_gets_one_line_and_loses_nothing(
 ):
     shutil.copytree(pictures, tmp_path / "in")
     shutil.copytree(run, tmp_path / "run")
-    cfa_ext.write_image(tmp_path / "coffee.tif", torch.rand(3, 8, 8))
+    cfa_ext.write_image(tmp_path / "coffee.tif", torch.rand(3, 80, 80))
+    (tmp_path / "study").mkdir()
+    (tmp_path / "study/report.html").write_text("mine")
     monkeypatch.chdir(tmp_path)
 
     def contents():

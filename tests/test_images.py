@@ -1,5 +1,6 @@
 import struct
 import zlib
+from contextlib import nullcontext
 
 import cv2
 import numpy as np
@@ -198,3 +199,22 @@ def test_a_picture_smaller_than_a_patch_is_named_and_skipped(tmp_path):
     write_image(tmp_path / "whole.png", torch.rand(3, 24, 24))
     with pytest.warns(UserWarning, match=r"small\.png"):
         assert ImageSet.read(find_images(tmp_path), None, (24, 24)).table.tolist() == [[0, 24, 24]]
+
+
+def test_twelve_bits_in_sixteen_get_a_warning(tmp_path):
+    np.save(tmp_path / "dump.npy", np.full((20, 20), 4095, np.uint16))
+    with pytest.warns(UserWarning, match="reaches only 4095"):
+        read_image(tmp_path / "dump.npy")
+
+
+def test_channels_last_is_not_written_as_a_cube(tmp_path):
+    with pytest.raises(ValueError, match="shape"):
+        write_image(tmp_path / "x.tif", torch.rand(40, 50, 3))
+
+
+@pytest.mark.parametrize("numbers", [(1, 2, 4, 5), (450, 500, 570, 640)])
+def test_counted_bands_have_no_gap(tmp_path, numbers):
+    for number in numbers:
+        write_image(tmp_path / f"band{number}.png", torch.rand(1, 8, 8))
+    with pytest.raises(ValueError, match="lacks band 3") if 1 in numbers else nullcontext():
+        assert len(read_image(tmp_path)) == 4

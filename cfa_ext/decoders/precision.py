@@ -39,7 +39,7 @@ def close_enough(
     if error <= 10 ** (-LEAST_DECIBELS / 10):
         return True
     warnings.warn(
-        f"this model runs in float32: in 16 bits it is {-10 * math.log10(error):.0f} dB from the "
+        f"this model runs in float32: in 16 bits it is {-10 * math.log10(error):.1f} dB from the "
         f"exact result, and precision 'fast' promises {LEAST_DECIBELS}",
         stacklevel=2,
     )
