@@ -49,7 +49,7 @@ def main() -> None:
 
     sensor = cfa_ext.Sensor("GBRG")
     sets = [
-        [scene for scene, _ in scores.scorable(read_scenes(find_images(f), "linear"))]
+        [scene for _, scene, _ in scores.scorable(read_scenes(find_images(f), "linear"))]
         for f in options.folders
     ]
     frame = 3 * sensor(sets[0][0].repeat(1, 5, 5)[None, :, :1360, :2000])[0]

@@ -67,7 +67,9 @@ def command_for(stage: str, options: argparse.Namespace) -> list[str]:
     pytest = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "-v"]
     if stage == "tests":
         names = (
-            ["ops"] if options.quick else ["ops", "fused", "camera", "train", "torch_integration"]
+            ["ops"]
+            if options.quick
+            else ["ops", "fused", "conv", "camera", "train", "torch_integration"]
         )
         selection = (
             "test_log_linear"
