@@ -1,5 +1,6 @@
 """Each op against its twin, on every set of kernels."""
 
+import functools
 import math
 
 import pytest
@@ -50,8 +51,11 @@ def check(name, tensors, options, device, dtype=torch.float32, view="plain"):
     st.tuples(st.integers(0, 3), st.integers(1, 27), st.integers(1, 27)),
     st.tuples(*[st.sampled_from([1, 12, 16, 48, 70])] * 2),
     views,
+    st.integers(1, 3),
 )
-def test_convolve(backend, shape, channels, view):
+def test_convolve(backend, request, shape, channels, view, threads):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
     (batch, *size), (inputs, outputs) = shape, channels
     shapes = (batch, inputs, *size), (outputs, 3, 3, inputs), (outputs,)
     with kernels.matmul_precision("ieee"):
