@@ -1,7 +1,7 @@
 """What a recipe works on: a camera, and the patches that it sees."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -22,6 +22,7 @@ class Job:
     camera: Camera
     pictures: ImageSet
     ranks: Ranks = field(default_factory=Ranks)
+    check_stop: Callable[[], None] = lambda: None  # raises if the run is to end
 
     @property
     def device(self) -> torch.device:
@@ -58,5 +59,6 @@ class Job:
     def examples(self, batches: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Windows of mosaic through the hard tile, and the targets of their central blocks."""
         for index in range(batches):
+            self.check_stop()  # for a large block, this set-up takes minutes
             scene, light = self.cut(-1 - index, 2048)
             yield self.camera.sensor.select(light, hard=True), self.camera.target(scene)

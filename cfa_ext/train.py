@@ -95,7 +95,7 @@ class Trainer:
         self.origin = time.perf_counter() - self.at.seconds
         with _seeded(self.settings.seed, self.device):
             self.camera = camera = blank_camera(self.settings).to(self.device)
-            job = Job(self.settings, camera, self.pictures, self.ranks)
+            job = Job(self.settings, camera, self.pictures, self.ranks, self._check_stop)
             for index, stage in enumerate(RECIPES[self.settings.recipe](job)):
                 if index < self.at.stage:
                     continue
@@ -106,6 +106,8 @@ class Trainer:
                 saved, self.at.stage = None, index
                 self.ranks.follow(camera)
                 self._run_stage(stage, watch)
+                if not stage.has_decoder:  # set-up follows, which cannot save if it is stopped
+                    self._save(stage)
             camera.sensor.freeze()
             self._record("final", None, validated=True)
         spent = {"steps": self.at.decoder_steps, "seconds": round(self._seconds(), 1)}
@@ -115,6 +117,10 @@ class Trainer:
     def _seconds(self) -> float:
         """By the leader's clock, so that all ranks take the same decisions."""
         return self.ranks.gather(time.perf_counter() - self.origin)[0].item()
+
+    def _check_stop(self) -> None:
+        if self.ranks.gather(self.stop).any():
+            raise KeyboardInterrupt
 
     def _run_stage(self, stage: Stage, watch: Watch) -> None:
         at, stepper = self.at, Stepper(stage, self.at.step, self.device, self.ranks)

@@ -235,3 +235,20 @@ def test_a_tile_is_judged_alike_on_patches_in_parts(data):
     sensor = Sensor(size=(4, 4))
     scenes, _ = data.cut(sensor, 0, 0, (3000, 12, 12))
     assert_close(*(LinearError(scenes.chunk(n), sensor, (4, 4), 0.01)() for n in (1, 3)))
+
+
+def test_a_stop_during_set_up_keeps_the_designed_tile(data, tmp_path, quick, monkeypatch):
+    settings, file = Settings(decoder="linear", size=(2, 2), steps=1), tmp_path / "checkpoint"
+    trainer = Trainer(settings, data, checkpoint=file)
+    least_squares = recipes._least_squares
+
+    def stopped(*arguments):
+        trainer.stop = True
+        return least_squares(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(recipes, "_least_squares", stopped)
+        trainer.run()
+    assert store.read(file, "checkpoint")[0]["position"]["step"] == trainer.at.step > 0
+    resumed, whole = (Trainer(settings, data, checkpoint=path).run() for path in (file, None))
+    assert_close(resumed.state_dict(), whole.state_dict(), atol=0, rtol=0)
