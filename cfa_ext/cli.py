@@ -127,7 +127,7 @@ def evaluate(
 ) -> None:
     """Score models on the same simulated captures."""
     from cfa_ext import files, kernels, loading, scores, terminal
-    from cfa_ext.scenes import read_scenes
+    from cfa_ext.scenes import readable_scenes
     from cfa_ext.settings import check_noise
     from cfa_ext.sources import find_images
 
@@ -162,7 +162,8 @@ def evaluate(
         for level in noise or sorted(set(camera.noise))
     ]
     errors: list[Exception] = []
-    results = scores.evaluate(trials, read_scenes(paths, encodings.pop(), channels, errors), seed)
+    scenes = readable_scenes(paths, encodings.pop(), channels, errors)
+    results = scores.evaluate(trials, scenes, seed)
     terminal.say(f"{results[0]['pictures']} pictures, encoding {results[0]['encoding']}")
     terminal.show_scores(results)
     if json:
@@ -247,7 +248,7 @@ def capture(
 
     if model and not (pattern or filters or bands or full_well) and exposure is None:
         camera = loading.load(model)
-        sensor, default_noise = camera.sensor, camera.noise[0] if "noise" in camera.trained else 0.0
+        sensor, default_noise = camera.sensor, camera.trained.get("noise", [0.0])[0]
     elif pattern and not model:
         channels = _channels(image[0]) if filters else 3
         optics = read_optics(

@@ -27,6 +27,11 @@ def default_memory() -> float:
     return total / 2**30 / 3 / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
+def _free_bytes(gpu: torch.device) -> int:
+    torch.cuda.empty_cache()  # what an earlier run held counts as free
+    return torch.cuda.mem_get_info(gpu)[0]
+
+
 @dataclass
 class ImageSet:
     """Pictures in linear light at 16 bits, in one buffer."""
@@ -78,8 +83,7 @@ class ImageSet:
 
     def to(self, device: torch.device) -> "ImageSet":
         """On the device if the pictures take under half of its free memory, else as they are."""
-        torch.cuda.empty_cache()  # what an earlier run held counts as free
-        if device.type == "cuda" and self.pixels.nbytes > torch.cuda.mem_get_info(device)[0] / 2:
+        if device.type == "cuda" and self.pixels.nbytes > _free_bytes(device) / 2:
             warnings.warn(
                 "the pictures do not fit the GPU, so the CPU cuts the patches", stacklevel=2
             )

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from cfa_ext import kernels, reference  # noqa: F401 (importing the kernels registers them)
-from cfa_ext.winograd import WIDE
+from cfa_ext.winograd import PAD, WIDE
 
 _native = torch.ops.cfa_ext
 _TERMS = torch.kron(WIDE, WIDE)
@@ -73,7 +73,7 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return reference.convolve(x, weight, bias)
     if x.dim() != 4 or weight.shape != (*bias.shape, 3, 3, x.shape[1]) or bias.dim() != 1:
         raise ValueError("expected x (N, I, H, W), weight (O, 3, 3, I) and bias (O)")
-    inputs, outputs = -x.shape[1] % 16, -len(bias) % 16  # the kernel's channels come in sixteens
+    inputs, outputs = -x.shape[1] % PAD, -len(bias) % PAD
     pixels = x.permute(0, 2, 3, 1)
     pixels = functional.pad(pixels, (0, inputs)) if inputs else pixels
     taps = functional.pad(weight.flatten(1, 2).permute(1, 2, 0), (0, outputs, 0, inputs))

@@ -95,8 +95,10 @@ def _is_finished(out: Path, resume: bool, overwrite: bool) -> bool:
     if not (resume or overwrite) and (checkpoint or model):
         state, advice = ("an unfinished", "--resume, ") if checkpoint else ("a finished", "")
         raise FileExistsError(f"{out} holds {state} run: give {advice}another --out or --overwrite")
-    if not (overwrite or checkpoint or model):  # a killed run may have left its history alone
-        refuse_existing(out, REPORT_FILE, *[HISTORY_FILE] * (not resume))
+    if not (overwrite or checkpoint or model):
+        refuse_existing(out, REPORT_FILE)
+        if not resume:  # a killed run may have left its history alone
+            refuse_existing(out, HISTORY_FILE)
     return resume and model and not checkpoint
 
 

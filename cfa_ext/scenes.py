@@ -1,6 +1,7 @@
 """Reads scenes ahead of their consumer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 from torch import Tensor
@@ -11,35 +12,47 @@ from cfa_ext.ranges import check_range
 
 MOST_NAMED = 10
 
+Scene = tuple[Path, Tensor, str]  # with the encoding taken
 
-def read_scenes(
-    paths: Sequence[Path],
-    encoding: str | None,
-    channels: int = 3,
-    errors: list[Exception] | None = None,
-) -> Iterator[tuple[Path, Tensor, str]]:
-    """Each path with its scene and the encoding taken.
 
-    What is wrong with single files goes into `errors`. Without that, it is raised all together.
-    """
+def read_scenes(paths: Sequence[Path], encoding: str | None, channels: int = 3) -> Iterator[Scene]:
+    """Stops at a bad file, with an error that also names those after it."""
+    outcomes = _outcomes(paths, encoding, channels)
+    for outcome in outcomes:
+        if isinstance(outcome, Exception):
+            later = (other for other in outcomes if isinstance(other, Exception))
+            raise _together([outcome, *islice(later, MOST_NAMED - 1)])
+        yield outcome
 
-    def read(path: Path) -> tuple[Path, Tensor, str]:
-        scene, taken = images.read_scene(path, encoding, channels)
-        # Tighter than for a capture, as training and scores take 1 for white.
-        check_range(float(scene.numpy().min()), float(scene.numpy().max()), str(path), -0.5, 1.5)
+
+def readable_scenes(
+    paths: Sequence[Path], encoding: str | None, channels: int, errors: list[Exception]
+) -> Iterator[Scene]:
+    """Passes over bad files and puts their faults into `errors`, unless every file is bad."""
+    for outcome in _outcomes(paths, encoding, channels):
+        if isinstance(outcome, Exception):
+            errors.append(outcome)
+        else:
+            yield outcome
+    if errors and len(errors) == len(paths):
+        raise _together(errors[:MOST_NAMED])
+
+
+def _outcomes(
+    paths: Iterable[Path], encoding: str | None, channels: int
+) -> Iterator[Scene | Exception]:
+    def read(path: Path) -> Scene | Exception:
+        try:
+            scene, taken = images.read_scene(path, encoding, channels)
+            low, high = float(scene.numpy().min()), float(scene.numpy().max())
+            # Tighter than for a capture, as training and scores take 1 for white.
+            check_range(low, high, str(path), -0.5, 1.5)
+        except (ValueError, OSError) as error:
+            return error
         return path, scene, taken
 
-    found: list[Exception] = [] if errors is None else errors
-    read_any = False
-    for future in ahead(read, paths):
-        try:
-            result, read_any = future.result(), True
-        except (ValueError, OSError) as error:
-            found.append(error)
-            if errors is None and len(found) == MOST_NAMED:
-                break
-        else:
-            if errors is not None or not found:
-                yield result
-    if found and (errors is None or not read_any):
-        raise found[0] if len(found) == 1 else ValueError("; ".join(map(str, found[:MOST_NAMED])))
+    return (future.result() for future in ahead(read, paths))
+
+
+def _together(errors: list[Exception]) -> Exception:
+    return errors[0] if len(errors) == 1 else ValueError("; ".join(map(str, errors)))

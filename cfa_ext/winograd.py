@@ -5,6 +5,8 @@ import math
 
 import torch
 
+PAD = 16  # the kernels take channels in multiples of this
+
 _matrix = functools.partial(torch.tensor, dtype=torch.float32, device="cpu")
 _POINTS = 0, 2 / 3, -2 / 3, 1.5, -1.5  # those of csrc/cpu/winograd.h
 

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from cfa_ext.winograd import NARROW, WIDE
+from cfa_ext.winograd import NARROW, PAD, WIDE
 
 QUANTUM = 8191  # the CPU kernel's largest 16-bit activation
 TYPICAL_LIGHT = 0.1  # rounding the log layer's weights costs nothing at this level
 POSITIONS, FEATURES = 64, 128
-PANEL, PAD = 48, 16
+PANEL = 48
 
 
 def pack(layout: str, weights: Mapping[str, Tensor], offset: float) -> Tensor:
