@@ -38,6 +38,8 @@ ReadAs = Annotated[
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Seeds every random choice.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what would otherwise be refused.")]
 Augment = Annotated[bool, Option("--augment", help="Vary exposure, white balance and saturation.")]
+Jitter = Annotated[float | None, Option(help="Augment at this strength, from 0 to 1.")]
+Depth = Annotated[int, Option(help="The conv decoder's blocks: more are better and slower.")]
 Out = Annotated[Path, Option(help="A picture's name for one input; otherwise a folder.")]
 Size = Annotated[str, Option(help="Of a learned tile: ROWSxCOLUMNS.")]
 Pins = Annotated[
@@ -78,11 +80,13 @@ def train(
     val: Annotated[Path | None, Option(help="Held-out pictures to validate on.")] = None,
     pattern: Annotated[str, Option(help=f"learn, or a tile. {TILE_HELP}")] = "learn",
     decoder: DecoderName = DecoderName.paper,
+    depth: Depth = 4,
     recipe: Recipe = Recipe.fast,
     noise: Annotated[str, Option(help="A deviation S, or a range LO:HI.")] = "0.01",
     minutes: Annotated[float | None, Option(help="Default: 3 for the fast recipe.")] = None,
     steps: Annotated[int | None, Option(help="In place of --minutes; repeatable exactly.")] = None,
     augment: Augment = False,
+    jitter: Jitter = None,
     seed: Seed = 0,
     resume: Annotated[bool, Option("--resume", help="Go on from the run's checkpoint.")] = False,
     overwrite: Overwrite = False,
@@ -183,8 +187,10 @@ def compare(
     steps: Annotated[int, Option(help="For each decoder.")] = 2000,
     learn_noise: Annotated[float, Option(help="The level at which the tile is learned.")] = 0.01,
     decoder: DecoderName = DecoderName.paper,
+    depth: Depth = 4,
     recipe: Recipe = Recipe.fast,
     augment: Augment = False,
+    jitter: Jitter = None,
     seed: Seed = 0,
     size: Size = "8x8",
     pin: Pins = None,
@@ -314,11 +320,12 @@ def _settings(context: Context, **own: Any) -> "Settings":
     from cfa_ext.settings import Settings, parse_size
 
     given = context.params
-    plain = "decoder", "recipe", "steps", "seed", "encoding", "augment", "batch"
+    plain = "decoder", "depth", "recipe", "steps", "seed", "encoding", "batch"
     physical = "filters", "target", "bands", "exposure", "full_well"
     return Settings(
         **own,
         **{name: given[name] for name in plain},
+        augment=float(given["augment"]) if given["jitter"] is None else given["jitter"],
         size=parse_size(given["size"]),
         limits=Limits(given["pin"] or (), given["count"] or (), given["binnable"]),
         optics=read_optics(

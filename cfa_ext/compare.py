@@ -16,7 +16,7 @@ from cfa_ext.files import prepare_folder, refuse_existing, write_json
 from cfa_ext.loading import MODEL_FILE, load
 from cfa_ext.ranks import Ranks
 from cfa_ext.scenes import read_scenes
-from cfa_ext.settings import LEARN, Settings, check_noise, first_difference
+from cfa_ext.settings import DEFAULT_DEPTH, LEARN, Settings, check_noise, first_difference
 from cfa_ext.sources import find_images
 from cfa_ext.train import Trainer, blank_camera, patch_size
 
@@ -49,10 +49,11 @@ class Study:
     def runs(self, entrant: Settings, noise: float, decoder: str) -> list[Settings]:
         """One for each seed, but the least-squares baseline barely varies with that."""
         own = decoder == self.base.decoder
-        recipe, seeds = (entrant.recipe, self.seeds) if own else ("fast", 1)
+        if not own:
+            entrant = replace(entrant, decoder=decoder, recipe="fast", depth=DEFAULT_DEPTH)
         return [
-            replace(entrant, decoder=decoder, recipe=recipe, noise=(noise, noise), seed=seed)
-            for seed in range(entrant.seed, entrant.seed + seeds)
+            replace(entrant, noise=(noise, noise), seed=entrant.seed + i)
+            for i in range(self.seeds if own else 1)
         ]
 
     @property
@@ -215,7 +216,7 @@ def judge(
 
 def _claim(out: Path, base: Settings, pictures: ImageSet, learns: bool, ranks: Ranks) -> None:
     """Runs in a folder are reused, so they must come from the same data, optics and budget."""
-    shared = ["recipe", "steps", "encoding", "augment", "batch", "optics"]
+    shared = ["recipe", "depth", "steps", "encoding", "augment", "batch", "optics"]
     path = out / STUDY_FILE
     saved = json.loads(path.read_text()) if path.exists() else {}
     identity = {key: base.stored()[key] for key in shared + learns * ["size", "limits"]}

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,25 +41,24 @@ class Job:
     def own_part(self, batch: Tensor) -> Tensor:
         return batch if self.ranks.count == 1 else batch[self.ranks.rank :: self.ranks.count]
 
-    def cut(
-        self, step: Tensor | int, count: int, size: tuple[int, int] | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """Patches, by default of 3x3 blocks, and their noisy light. Negative steps are set-up."""
-        shape = count, *(size or Decoder.patch(self.camera.decoder.block))
-        settings = self.settings
+    def cut(self, step: Tensor | int, count: int, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
+        """Patches and their noisy light. Negative steps are set-up."""
+        settings, shape = self.settings, (count, *size)
         sensor, jitter = self.camera.sensor, float(settings.augment)
         return self.pictures.cut(sensor, step, settings.seed, shape, settings.noise, jitter)
 
-    def errors(self, step: Tensor, alpha: Tensor, default_size: int) -> Tensor:
-        """Sensor, then decoder, less the target, on this rank's part of the step's batch."""
-        scene, light = map(self.own_part, self.cut(step, self.batch_size(default_size)))
-        camera = self.camera
+    def errors(self, step: Tensor, alpha: Tensor, default_size: int, **options: Any) -> Tensor:
+        """Sensor, then decoder with `options`, less the target, on this rank's part of a batch."""
+        camera, decoder = self.camera, self.camera.decoder
+        batch = self.cut(step, self.batch_size(default_size), decoder.patch(decoder.block))
+        scene, light = map(self.own_part, batch)
         camera.sensor.alpha = alpha
-        return camera.decoder(camera.sensor.select(light)) - camera.target(scene)
+        return decoder(camera.sensor.select(light), **options) - camera.target(scene)
 
-    def examples(self, batches: int) -> Iterator[tuple[Tensor, Tensor]]:
+    def examples(self, decoder: Decoder, batches: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Windows of mosaic through the hard tile, and the targets of their central blocks."""
+        sensor = self.camera.sensor
         for index in range(batches):
-            self.check_stop()  # for a large block, this set-up takes minutes
-            scene, light = self.cut(-1 - index, 2048)
-            yield self.camera.sensor.select(light, hard=True), self.camera.target(scene)
+            self.check_stop()  # for a large block, this set-up is slow
+            scene, light = self.cut(-1 - index, 2048, Decoder.patch(decoder.block))
+            yield sensor.select(light, hard=True), sensor.target(decoder.crop(scene))

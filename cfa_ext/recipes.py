@@ -127,7 +127,8 @@ def _root_error(error: Tensor) -> Tensor:
 
 
 def _start_paper(job: Job) -> tuple[Optimise, Loss]:
-    decoder = job.camera.decoder = WhitenedDecoder(job.camera.decoder, job.examples(START_BATCHES))
+    blank = job.camera.decoder
+    decoder = job.camera.decoder = WhitenedDecoder(blank, job.examples(blank, START_BATCHES))
 
     proposing = [*decoder.products.parameters(), *decoder.mix.parameters()]
     gating = [p for name, p in decoder.named_parameters() if name.startswith(("conv", "gates"))]
@@ -140,28 +141,19 @@ def _start_paper(job: Job) -> tuple[Optimise, Loss]:
 def _start_conv(job: Job) -> tuple[Optimise, Loss]:
     camera, sensor, block = job.camera, job.camera.sensor, job.camera.decoder.block
     outputs, strongest = sensor.optics.outputs, _target_responses(sensor).abs().max().item()
-    decoder = ConvDecoder(block, outputs=outputs, strongest=strongest, clips=sensor.clips)
+    decoder = ConvDecoder(
+        block, depth=job.settings.depth, outputs=outputs, strongest=strongest, clips=sensor.clips
+    )
     camera.decoder = decoder.to(job.device)
     _follow_tile(job, decoder)
-    short, size = kernels.short_float(job.device), job.batch_size(16)
-    # Without noise a flat patch teaches nothing, so the hardest third of a larger batch serves.
-    pool = 1 if any(job.settings.noise) or sensor.optics.shot else 3
+    short = kernels.short_float(job.device)
 
     def optimise() -> list[torch.optim.Optimizer]:
         weights, rate = [layer.weight for layer in decoder.layers], 2e-3
         muon = Muon(weights, rate, decay=0.03, momentum=0.92)
         return [muon, _adam((rate / 2, [layer.bias for layer in decoder.layers]))]
 
-    def loss(step: Tensor, alpha: Tensor) -> Tensor:
-        scene, light = job.cut(step, pool * size, decoder.patch(block))
-        sensor.alpha = alpha
-        s, target = sensor.select(light), camera.target(scene)
-        if pool > 1:
-            hard = (decoder.linear(s.detach()) - target).square().mean((1, 2, 3)).topk(size).indices
-            s, target = s[hard], target[hard]
-        return _root_error(decoder(job.own_part(s), short) - job.own_part(target))
-
-    return optimise, loss
+    return optimise, lambda step, alpha: _root_error(job.errors(step, alpha, 16, dtype=short))
 
 
 def _target_responses(sensor: Sensor) -> Tensor:
@@ -178,11 +170,15 @@ def _follow_tile(job: Job, decoder: ConvDecoder) -> None:
     responses = _target_responses(sensor)[sensor.sites()].permute(2, 0, 1).repeat(1, *repeats)
     if not torch.equal(decoder.responses, responses):
         decoder.responses.copy_(responses)
-        _least_squares(job, decoder.linear)
+        # Where the block doubles an odd tile, one fit serves its parts, at a 16th of the work.
+        sides = zip(decoder.block, LinearDecoder.block_for(sensor.period), strict=True)
+        height, width = (min(pair) for pair in sides)
+        part = LinearDecoder((height, width), decoder.outputs).to(job.device)
+        decoder.linear.repeat(_least_squares(job, part))
 
 
-def _least_squares(job: Job, decoder: LinearDecoder) -> Decoder:
-    rows = (as_rows(s, y, decoder.block) for s, y in job.examples(FIT_BATCHES))
+def _least_squares(job: Job, decoder: LinearDecoder) -> LinearDecoder:
+    rows = (as_rows(s, y, decoder.block) for s, y in job.examples(decoder, FIT_BATCHES))
     with_ones = ((nn.functional.pad(x, (0, 1), value=1), y) for x, y in rows)
     fit = closed_form.solve(*closed_form.moments(with_ones))
     decoder.load_state_dict({"weight": fit[:, :-1], "bias": fit[:, -1]})

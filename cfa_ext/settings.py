@@ -12,6 +12,7 @@ from cfa_ext.pattern import Pattern, check_size
 
 LEARN = "learn"
 DEFAULT_MINUTES, DEFAULT_SIZE = 3.0, (8, 8)
+DEFAULT_DEPTH, MAX_DEPTH = 4, 16
 MAX_BATCH = 65536
 
 
@@ -53,11 +54,12 @@ class Settings:
     steps: int | None = None
     seed: int = 0
     encoding: str | None = None
-    augment: bool = False
+    augment: float = 0.0  # its strength, up to 1
     batch: int | None = None
     size: tuple[int, int] = DEFAULT_SIZE  # of a learned tile, as are the limits
     limits: Limits = field(default_factory=Limits)
     optics: Optics = field(default_factory=Optics)
+    depth: int = DEFAULT_DEPTH  # the conv decoder's residual blocks
 
     def __post_init__(self) -> None:
         learn = self.pattern.strip().lower() == LEARN
@@ -70,6 +72,12 @@ class Settings:
             raise ValueError("a size and limits are for a learned tile: give --pattern learn")
         if self.batch is not None and not 0 < self.batch <= MAX_BATCH:
             raise ValueError(f"a batch holds from 1 to {MAX_BATCH} patches")
+        if not 0 <= self.augment <= 1:
+            raise ValueError(f"the jitter's strength is from 0 to 1, not {self.augment:g}")
+        if not 1 <= self.depth <= MAX_DEPTH:
+            raise ValueError(f"the depth is from 1 to {MAX_DEPTH} blocks, not {self.depth}")
+        if self.depth != DEFAULT_DEPTH and self.decoder != "conv":
+            raise ValueError("a depth is for the conv decoder: give --decoder conv")
         if self.minutes is not None and self.steps is not None:
             raise ValueError("give minutes or steps, not both")
         for name, value in ("minutes", self.minutes), ("steps", self.steps):

@@ -72,6 +72,19 @@ def test_a_study_goes_on_where_it_stopped(quick, pictures, tmp_path, monkeypatch
     assert "other steps" in capsys.readouterr().err
 
 
+def test_a_depth_reaches_the_conv_runs_and_not_the_baseline(quick, pictures, tmp_path, capsys):
+    cfa_ext.write_image(tmp_path / "test.png", photograph("chelsea")[:, 215:, :80])
+    command = ["compare", pictures, "--test", tmp_path / "test.png", "--out", tmp_path / "study"]
+    command += "--pattern", "bayer", "--decoder", "conv"
+    command += "--seeds", 1, "--steps", 1, "--jitter", 0.5
+    assert cfa(*command, "--depth", 1) == 0
+    conv, linear = map(cfa_ext.load, sorted(tmp_path.glob("study/runs/*/*")))
+    assert (len(conv.decoder.body), linear.decoder.kind) == (1, "linear")
+    assert conv.trained["augment"] == linear.trained["augment"] == 0.5
+    assert cfa(*command, "--depth", 2) == 1
+    assert "other depth (1)" in capsys.readouterr().err
+
+
 def test_training_pictures_are_not_test_pictures(pictures, tmp_path, capsys):
     assert (
         cfa(

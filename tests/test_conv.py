@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from cfa_ext import Camera, Optics, Pattern, Sensor, kernels, load, scores
 from cfa_ext.camera import full_scale
 from cfa_ext.data import ImageSet
-from cfa_ext.decoders import ConvDecoder
+from cfa_ext.decoders import ConvDecoder, LinearDecoder
 from cfa_ext.decoders.base import Framing
 from cfa_ext.scenes import read_scenes
 from cfa_ext.settings import Settings
@@ -78,6 +78,30 @@ def test_pieces_leave_no_seams(device, pattern, monkeypatch):
     monkeypatch.setattr(ConvDecoder, "piece_blocks", 4)
     assert whole.shape == (2, 3, 45, 67) and whole.std() > 0.02
     assert_close(in_pieces(camera, mosaic), whole, atol=2e-6, rtol=0)
+
+
+@given(*[st.integers(1, 5)] * 2, *[st.integers(1, 3)] * 3)
+def test_a_repeated_linear_decoder_gives_what_its_part_does(rows, columns, down, across, outputs):
+    part = LinearDecoder((rows, columns), outputs)
+    whole = LinearDecoder((down * rows, across * columns), outputs)
+    with torch.no_grad():
+        part.weight.normal_(std=0.1), part.bias.normal_()
+        whole.repeat(part)
+        s = torch.rand(2, 1, 4 * down * rows, 5 * across * columns)
+        assert_close(
+            whole(s), whole.crop(torch.nn.functional.pad(part(s), [columns] * 2 + [rows] * 2))
+        )
+
+
+def test_an_odd_tile_starts_from_the_linear_decoder(pictures, device, quick):
+    data, tile = ImageSet.read(find_images(pictures), None, (64, 64)), "RGBWGRB/GBWRBGW"
+    conv, linear = (
+        Trainer(Settings(tile, decoder, steps=1), data, device=device).run().decoder
+        for decoder in ("conv", "linear")
+    )
+    assert (conv.block, linear.block) == ((8, 14), (8, 7))
+    s = torch.rand(1, 1, 24, 42, device=device)
+    assert_close(conv.linear(s), linear(s)[..., 7:-7])
 
 
 @pytest.mark.parametrize("pattern", ["bayer", "learn"])

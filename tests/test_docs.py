@@ -1,6 +1,7 @@
 """The examples in the manual run as written."""
 
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -66,6 +67,17 @@ def test_examples(folder, page, result):
 def test_the_classifier_learns_a_tile_of_red_and_blue(folder):
     names = run_page("docs/api.md")
     assert names["sensor"].pattern.letters == "RB" and names["accuracy"] > 0.92
+
+
+def test_the_training_photographs_get_twelve_variants(pictures, tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["", str(pictures), str(tmp_path / "varied")])
+    runpy.run_path(str(ROOT / "docs/vary_photos.py"))
+    assert len({path.read_bytes() for path in tmp_path.glob("varied/coffee-*")}) == 12
+    photo, variant = (
+        cfa_ext.read_image(path, "linear")
+        for path in (pictures / "coffee.png", tmp_path / "varied/coffee-1-BGR-negative.png")
+    )
+    assert (photo.flip(0) + variant - 1).abs().max() < 1e-6
 
 
 def test_links_lead_somewhere():

@@ -75,7 +75,7 @@ def test_the_papers_recipe_is_as_published(data):
     ]
     assert deviations == pytest.approx([0.1, 0.001, 512**-0.5], rel=0.1)
     assert (decoder.offset, decoder.normalise, decoder.gates.bias.abs().max()) == (1e-8, False, 0)
-    scene, light = job.cut(7, 128)
+    scene, light = job.cut(7, 128, (24, 24))
     error = (
         decoder(reference.mosaic_sample(light, job.camera.sensor.logits, 2.0))
         - scene[..., 8:16, 8:16]
@@ -178,6 +178,15 @@ def test_a_tile_is_learned_on_a_flat_chart_without_noise(tmp_path):
     data = ImageSet.read([tmp_path / "chart.png"], None, (24, 24))
     camera = Trainer(Settings(decoder="linear", noise=(0, 0)), data).run()
     assert (camera.reconstruct(camera.capture(chart)) - chart).abs().mean() < 0.03
+
+
+def test_augmenting_grows_with_its_strength(data):
+    def patches(augment):
+        settings = Settings(augment=augment)
+        return Job(settings, blank_camera(settings), data).cut(0, 64, (8, 8))[0]
+
+    plain, half, full = patches(0), patches(0.5), patches(True)
+    assert 0.5 < (half - plain).norm() / (full - plain).norm() < 0.8
 
 
 def test_two_filters_cannot_give_three_colours(data):
